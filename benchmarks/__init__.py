@@ -1,0 +1,1 @@
+"""Times the library beside its peers on a GPU: `python -m benchmarks --help`."""

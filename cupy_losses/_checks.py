@@ -1,0 +1,58 @@
+"""Checks of options and arrays that ops share. Each error names the argument and the cause."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+from .interop.spec import FLOATS, Spec
+
+REDUCTIONS = ("mean", "sum", "none")
+CHECKS = ("now", "deferred")
+
+
+def one_of(name: str, value: object, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, but is {value!r}")
+    return choices[choices.index(value)]
+
+
+def integer(name: str, value: Any) -> int:
+    if type(value) is int:
+        return value
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an int, but is {value!r}")
+    return int(value)
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float | numbers.Real) and not isinstance(value, bool)
+
+
+def number(name: str, value: Any, low: float, high: float) -> float:
+    if type(value) is not float and not is_number(value):
+        raise TypeError(f"{name} must be a number, but is {value!r}")
+    if not low <= value <= high:
+        raise ValueError(f"{name} must be between {low:g} and {high:g}, but is {value}")
+    return float(value)
+
+
+def flag(name: str, value: object) -> bool:
+    if value is True or value is False:
+        return value
+    raise TypeError(f"{name} must be True or False, but is {value!r}")
+
+
+def require_dtype(name: str, spec: Spec, dtypes: Collection[str], wanted: str) -> None:
+    if spec.dtype not in dtypes:
+        raise TypeError(f"{name} must hold {wanted}, but has dtype {spec.dtype}")
+
+
+def require_float(name: str, spec: Spec) -> None:
+    require_dtype(name, spec, FLOATS, "float16, bfloat16, float32 or float64")
+
+
+def accumulator(spec: Spec) -> str:
+    """The type that sums are kept in, which is also that of a loss."""
+    return "float64" if spec.dtype == "float64" else "float32"

@@ -1,0 +1,204 @@
+"""The launches of cross-entropy: the label check, one of three schedules, and the sum."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from . import _schedules
+from ._labels import HEADER_VALUES, NO_LABELS, LabelCheck, label_rule, total_launcher
+from ._positions import Axis, encode, merge_axes
+from .interop.op import Addresses, Options, Outputs, Queue, Specs
+from .interop.spec import FLOATS, ITEMSIZE, NUMBER, Spec, count, dense, memory_order
+from .kernels_cu.device import Device
+from .kernels_cu.sources import Program
+
+_MOST_BLOCKS = 65536  # blocks loop over the rest, which bounds the sum that follows
+_PER_CALL = (
+    *("input", "target", "weight", "saved", "input_grad", "target_grad"),
+    *("assumed", "losses", "upstream", "upstream_stride", "hint"),
+)
+
+
+class Settings(NamedTuple):
+    """The options of `cross_entropy`, checked."""
+
+    ignore_index: int
+    reduction: str
+    label_smoothing: float
+    softcap: float | None
+    z_loss: float
+    class_dim: int
+    check: str
+
+
+def class_axis(input: Spec, class_dim: int) -> int:
+    return class_dim % len(input.shape)
+
+
+def _layout(input: Spec, target: Spec, axis: int, outputs: Outputs, heavy: bool) -> _schedules.Layout:
+    """The five operands of cross_entropy.cuh, in the input's order in memory."""
+
+    def across_classes(spec: Spec) -> Spec:
+        return spec._replace(strides=(*spec.strides[:axis], 0, *spec.strides[axis:]))
+
+    soft = target.dtype in FLOATS
+    input_grad, target_grad = outputs.gradients[:2]
+    assert input_grad is not None
+    specs = (
+        input,
+        target if soft else across_classes(target),
+        input_grad,
+        target_grad or input_grad,
+        across_classes(dense(input.shape[:axis] + input.shape[axis + 1 :], outputs.result.dtype)),
+    )
+    axes = merge_axes(
+        Axis(input.shape[dim], tuple([spec.strides[dim] for spec in specs]))
+        for dim in memory_order(input)
+        if dim != axis
+    )
+    operands = [
+        _schedules.Operand(slot, spec.strides[axis], ITEMSIZE[spec.dtype], spec.misalignment)
+        for slot, spec in enumerate(specs[:4])
+    ]
+    used = 2 if soft else 1
+    return _schedules.Layout(
+        input.shape[axis],
+        axes,
+        operands[:used],
+        operands[2 : 2 + used],
+        ITEMSIZE[outputs.result.dtype],
+        heavy,
+    )
+
+
+class CrossEntropyPlan:
+    def __init__(self, device: Device, specs: Specs, options: Options, outputs: Outputs) -> None:
+        input, target, weight, normalizer = specs
+        assert input is not None and target is not None
+        settings = Settings._make(options)
+        soft, smoothed = target.dtype in FLOATS, settings.label_smoothing > 0
+        axis = class_axis(input, settings.class_dim)
+        classes = input.shape[axis]
+        labels = NO_LABELS if soft else target
+        weight_stride = weight.strides[0] if weight else 0
+        self._reduced = reduced = settings.reduction != "none"
+        self._has_number = normalizer is NUMBER
+
+        heavy = soft or input.dtype == "float64"
+        layout = _layout(input, target, axis, outputs, heavy)
+        self.schedule = schedule = _schedules.choose(layout, device.limits)
+        variant: dict[str, str | int] = {
+            "Real": input.dtype,
+            "Acc": outputs.result.dtype,
+            "Target": target.dtype,
+            "Label": labels.dtype,
+            "Weight": weight.dtype if weight else "float32",
+            "Normalizer": normalizer.dtype if normalizer and not self._has_number else "int64",
+            "kSoft": soft,
+            "kWeighted": weight is not None,
+            "kSmoothed": smoothed and not soft,
+            "kCapped": settings.softcap is not None,
+            "kThreads": schedule.threads,
+            "kResidentBlocks": schedule.resident,
+            **schedule.settings,
+        }
+        self.program = program = Program(
+            f"cross_entropy_{schedule.name}.cu", tuple(variant.items()), schedule.cluster
+        )
+        # The guess outlives a change of batch size or sequence length.
+        self.one_pass: Hashable | None = (classes, input.dtype, options) if reduced else None
+
+        rule = label_rule(labels, classes, settings.ignore_index)
+        mean = settings.reduction == "mean"
+        self._denominator = float(layout.positions if classes else 0) if mean else 1.0
+        self._check = LabelCheck(
+            device,
+            program,
+            labels,
+            rule,
+            weight_stride,
+            reduced=reduced,
+            divide_by_weight=mean and not soft and normalizer is None,
+            deferred=settings.check == "deferred",
+        )
+
+        saves_totals = count(outputs.saved[0].shape) > HEADER_VALUES
+        kernel = device.kernel(program, f"cross_entropy{schedule.entry_suffix}")
+        class_strides = [0] * 4
+        for operand in layout.reads + layout.writes:
+            class_strides[operand.slot] = operand.class_stride
+        packer = kernel.arguments.bind(
+            {
+                "positions": encode(layout.axes),
+                "rule": rule,
+                "class_stride": class_strides,
+                "weight_stride": weight_stride,
+                "target_share": 1 - settings.label_smoothing,
+                "uniform_share": settings.label_smoothing / max(classes, 1),
+                "cap": settings.softcap or 1.0,
+                "inverse_cap": 1 / (settings.softcap or 1.0),
+                "z_loss": settings.z_loss,
+                "classes": classes,
+                "reduced": reduced,
+                "saves_totals": saves_totals,
+                "on_chip": schedule.on_chip,
+            },
+            _PER_CALL,
+        )
+
+        limits, cluster = device.limits, schedule.cluster
+        steps = max(-(-layout.positions // schedule.positions_per_step), 1)
+        blocks = min(steps, min(_MOST_BLOCKS, limits.max_grid[0]) // cluster) * cluster
+        one_wave = min(blocks, max(limits.multiprocessors * schedule.resident // cluster, 1) * cluster)
+        threads, shared = schedule.threads, schedule.shared
+        backward_shared = shared + (0 if saves_totals else schedule.stash)
+        self._loss_only = kernel.launcher(packer, blocks, threads, shared)
+        self._one_pass = kernel.launcher(packer, blocks, threads, shared + schedule.stash)
+        self._backward = kernel.launcher(packer, blocks, threads, backward_shared)
+        # After a guess the blocks will most likely exit at once, and fewer do that sooner.
+        self._verify = kernel.launcher(packer, one_wave, threads, backward_shared)
+        self._total = total_launcher(device, program, blocks)
+        self._scratch_bytes = max(self._check.scratch_bytes, 8 * blocks if reduced else 0)
+
+    def forward(
+        self,
+        queue: Queue,
+        inputs: Addresses,
+        result: int,
+        saved: Addresses,
+        gradients: Addresses,
+        assumed: float,
+    ) -> None:
+        input, target, weight, normalizer = inputs
+        input_grad, target_grad = gradients[:2]
+        header, stream, denominator = saved[0], queue.stream, self._denominator
+        if self._has_number:
+            normalizer, denominator = 0, normalizer
+        scratch = queue.scratch(self._scratch_bytes)
+        box = self._check.start(queue, target, weight, normalizer, denominator, scratch, header)
+        launch = self._one_pass if input_grad or target_grad else self._loss_only
+        losses = scratch if self._reduced else result
+        launch(stream, input, target, weight, header, input_grad, target_grad, assumed, losses, 0, 0, 0)
+        if self._reduced:
+            self._total(stream, scratch, header, result)
+        if box:
+            box.wait()
+
+    def backward(
+        self,
+        queue: Queue,
+        inputs: Addresses,
+        saved: Addresses,
+        gradients: Addresses,
+        assumed: float,
+        upstream: int,
+        upstream_stride: int,
+        hint: int,
+    ) -> None:
+        if not any(gradients):  # an empty array has no address
+            return
+        launch = self._backward if math.isnan(assumed) else self._verify
+        arrays = (*inputs[:3], saved[0], *gradients[:2])
+        launch(queue.stream, *arrays, assumed, 0, upstream, upstream_stride, hint)

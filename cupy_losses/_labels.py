@@ -1,0 +1,103 @@
+"""Launches the kernels of labels.cuh: the label check before a loss, and the sum after it."""
+
+from __future__ import annotations
+
+from ._positions import Axis, encode, merge_axes
+from .interop.mailbox import Mailbox, mailbox
+from .interop.op import Queue
+from .interop.spec import INTEGERS, Spec, count
+from .kernels_cu.device import Device, Launch
+from .kernels_cu.sources import Program
+
+HEADER_VALUES = 4  # `Header`, in accumulators
+
+NO_LABELS = Spec((0,), (0,), "int64")
+
+_CENSUS_BYTES = 16
+_LABELS_PER_THREAD = 16  # with no more than this in one block, a second launch would cost more
+_CHECK_FIELDS = (
+    *("labels", "weight", "normalizer", "denominator"),
+    *("censuses", "header", "mailbox", "owner"),
+)
+
+
+def label_rule(labels: Spec, classes: int, ignore_index: int) -> list[int]:
+    """The fields of `LabelRule`. Labels compare by value: -100 is no uint8, and not 156."""
+    values = 256 ** INTEGERS[labels.dtype]
+    lowest = 0 if labels.dtype.startswith("u") else -values // 2
+    return [classes, lowest <= ignore_index < lowest + values, ignore_index % 2**64]
+
+
+def _threads(device: Device, items: int) -> int:
+    return min(device.limits.max_threads_per_block, 1024, max(32, items + -items % 32))
+
+
+class LabelCheck:
+    """Looks for bad labels, and writes the header that the main kernel divides by."""
+
+    def __init__(
+        self,
+        device: Device,
+        program: Program,
+        labels: Spec,
+        rule: list[int],
+        weight_stride: int,
+        *,
+        reduced: bool,
+        divide_by_weight: bool,
+        deferred: bool,
+    ) -> None:
+        total = count(labels.shape)
+        self._deferred = deferred or total == 0
+        threads = _threads(device, -(-total // 4))
+        parts = 1
+        if total > threads * _LABELS_PER_THREAD:
+            parts = min(-(-total // (threads * 4)), 2 * device.limits.multiprocessors)
+        axes = merge_axes(Axis(n, (s,)) for n, s in zip(labels.shape, labels.strides, strict=True))
+        kernel = device.kernel(program, "check_labels")
+        packer = kernel.arguments.bind(
+            {
+                "positions": encode(axes),
+                "rule": rule,
+                "rank": len(labels.shape),
+                "shape": labels.shape,
+                "weight_stride": weight_stride,
+                "reduced": reduced,
+                "divide_by_weight": divide_by_weight,
+                "parts": parts,
+            },
+            _CHECK_FIELDS,
+        )
+        self._launches = [kernel.launcher(packer, parts, threads)]
+        if parts > 1:
+            merge = device.kernel(program, "merge_checks")
+            self._launches.append(merge.launcher(packer, 1, _threads(device, parts)))
+        self.scratch_bytes = parts * _CENSUS_BYTES
+
+    def start(
+        self,
+        queue: Queue,
+        labels: int,
+        weight: int,
+        normalizer: int,
+        denominator: float,
+        scratch: int,
+        header: int,
+    ) -> Mailbox | None:
+        """Returns the mailbox to wait on, once the main kernel is queued, unless nothing waits."""
+        deferred, stream = self._deferred or queue.capturing, queue.stream
+        box = mailbox(queue.device, deferred)
+        values = (labels, weight, normalizer, denominator, scratch, header, box.address, box.owner)
+        for launch in self._launches:
+            launch(stream, *values)
+        if deferred:
+            return None
+        box.event.record(stream)
+        return box
+
+
+def total_launcher(device: Device, program: Program, parts: int) -> Launch:
+    """Sums a double from each of the main kernel's blocks; takes those, the header and the loss."""
+    kernel = device.kernel(program, "total_loss")
+    packer = kernel.arguments.bind({"parts": parts}, ("sums", "header", "loss"))
+    return kernel.launcher(packer, 1, _threads(device, -(-parts // 4)))

@@ -1,0 +1,38 @@
+"""The positions of several strided arrays, in the form that positions.cuh walks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from math import prod
+from typing import NamedTuple
+
+MAX_AXES = 8
+_OPERANDS = 5
+
+
+class Axis(NamedTuple):
+    size: int
+    strides: tuple[int, ...]  # one for each operand
+
+
+def merge_axes(axes: Iterable[Axis]) -> list[Axis]:
+    """The fewest axes, but at least one, that visit the same offsets in the same order."""
+    merged: list[Axis] = []
+    for size, strides in axes:
+        if size == 1:
+            continue
+        if merged and merged[-1].strides == tuple([stride * size for stride in strides]):
+            size *= merged.pop().size
+        merged.append(Axis(size, strides))
+    return merged or [Axis(1, (0,) * _OPERANDS)]
+
+
+def encode(axes: Sequence[Axis]) -> list[int]:
+    """The fields of `Positions`."""
+    fields = [prod(axis.size for axis in axes), len(axes)]
+    for size, strides in axes:
+        # Division by a constant as a multiplication (Granlund and Montgomery, 1994).
+        shift = max(size - 1, 0).bit_length()
+        magic = (2**64 * (2**shift - size)) // size + 1 if size else 0
+        fields += (size, magic, shift, *strides, *[0] * (_OPERANDS - len(strides)))
+    return fields

@@ -1,0 +1,241 @@
+"""Chooses how threads are laid over positions and classes. The tables were tuned on an H100.
+
+A schedule's compile-time settings depend on types, options and the class count, never on the
+number of positions.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ._positions import Axis
+from .interop.spec import count
+from .kernels_cu.limits import DeviceLimits
+
+_PIECE = 16  # bytes in one wide access
+_STATS_VALUES = 6  # `Stats`, in accumulators, at its largest
+_EXCHANGE_BYTES = 32 * _STATS_VALUES * 8
+_RESERVED_SHARED = 1024  # the driver's own, for each block
+_KEPT_FOR_L1 = 16 * 1024  # loads in flight need room in the cache, which shares the same memory
+
+
+class Operand(NamedTuple):
+    """An array with a value for each position and class."""
+
+    slot: int  # its place in each axis's strides
+    class_stride: int
+    itemsize: int
+    misalignment: int
+
+
+class Layout(NamedTuple):
+    classes: int
+    axes: list[Axis]  # of the positions, outermost first
+    reads: list[Operand]  # the logits first
+    writes: list[Operand]  # their gradient first
+    accumulator_bytes: int
+    heavy: bool  # the mathematics needs more registers than plain cross-entropy
+
+    @property
+    def positions(self) -> int:
+        return count([axis.size for axis in self.axes])
+
+    @property
+    def element_bytes(self) -> int:
+        return sum(operand.itemsize for operand in self.reads)
+
+
+class Schedule(NamedTuple):
+    name: str  # rows, pixels or tiles
+    settings: dict[str, int]
+    threads: int
+    resident: int  # blocks that share a multiprocessor
+    positions_per_step: int  # that a block, or a cluster, takes at a time
+    shared: int = 0  # dynamic bytes
+    stash: int = 0  # further bytes, where the logits are kept for the gradient
+    on_chip: int = 0
+    cluster: int = 1
+    entry_suffix: str = ""
+
+
+def choose(layout: Layout, limits: DeviceLimits) -> Schedule:
+    gradient = layout.writes[0]
+    classes_innermost = layout.classes > 1 and all(
+        abs(gradient.class_stride) < abs(axis.strides[gradient.slot])
+        for axis in layout.axes
+        if axis.size > 1
+    )
+    if not classes_innermost:
+        return _choose_pixels(layout, limits)
+    row_bytes = layout.classes * layout.reads[0].itemsize
+    # Rows of a multiple of 32 bytes would meet in the same banks of shared memory.
+    if layout.classes * layout.element_bytes <= 256 and row_bytes % 32 and _has_no_gaps(layout):
+        return tiles(layout, limits, 128, 8192)
+    return _choose_rows(layout, limits)
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def _resident(limits: DeviceLimits, threads: int, registers: int) -> int:
+    """How many blocks fit a multiprocessor if each thread may use this many registers."""
+    fit = min(limits.registers_per_block // registers, limits.max_threads_per_multiprocessor)
+    return min(max(fit // threads, 1), 16)
+
+
+def _is_aligned(operand: Operand, width: int, strides: list[int]) -> bool:
+    """Whether runs of `width` elements, `strides` apart, start on the boundary of their access."""
+    access = min(width * operand.itemsize, _PIECE)
+    return not any(n % access for n in (operand.misalignment, *(s * operand.itemsize for s in strides)))
+
+
+# Rows
+
+
+def _width(layout: Layout) -> int:
+    return _PIECE // layout.reads[0].itemsize
+
+
+def _rows_are_aligned(layout: Layout) -> bool:
+    width = _width(layout)
+    return layout.classes % width == 0 and all(
+        operand.class_stride == 1
+        and _is_aligned(operand, width, [axis.strides[operand.slot] for axis in layout.axes])
+        for operand in layout.reads + layout.writes
+    )
+
+
+def _choose_rows(layout: Layout, limits: DeviceLimits) -> Schedule:
+    pieces = layout.classes // _width(layout)
+    held = 4 if _width(layout) * layout.element_bytes <= 2 * _PIECE else 2
+    registers = 128 if layout.heavy else 64
+    most_threads = min(limits.max_threads_per_block, limits.registers_per_block // registers)
+
+    group = _power_of_two(_ceil_div(pieces, held))
+    if group <= 32:
+        group = max(group, 2)  # neighbouring lanes fill a 32-byte sector
+        held = min(held, _power_of_two(_ceil_div(pieces, group)))
+        return rows(layout, limits, min(128, most_threads), group, held, registers)
+
+    # The smallest group that keeps the row on the chip, or else the largest. Smaller blocks
+    # overlap each other's phases better, and one block is faster than a cluster.
+    ladder = [(threads, 1) for threads in (min(group, 256), 512, 1024)]
+    ladder += [(threads, 8) for threads in (256, 512, 1024) if limits.max_cluster >= 8]
+    for threads, cluster in ladder:
+        threads = min(threads, most_threads)
+        schedule = rows(layout, limits, threads, threads * cluster, held, registers)
+        if (held + schedule.on_chip) * threads * cluster >= pieces:
+            break
+    return schedule
+
+
+def rows(
+    layout: Layout, limits: DeviceLimits, threads: int, group: int, held: int, registers: int
+) -> Schedule:
+    resident = _resident(limits, threads, registers)
+    slots = _ceil_div(layout.classes // _width(layout), group)
+    slot_bytes = threads * _width(layout) * layout.element_bytes
+    per_block = (limits.shared_per_multiprocessor - _KEPT_FOR_L1) // resident - _RESERVED_SHARED
+    room = min(per_block, limits.shared_per_block - _RESERVED_SHARED) - _EXCHANGE_BYTES
+    on_chip = max(min(slots - held, room // slot_bytes), 0)
+    return Schedule(
+        "rows",
+        {
+            "kGroup": group,
+            "kHeld": held,
+            "kLooped": slots > held,
+            "kAligned": _rows_are_aligned(layout),
+            "kExchangeBytes": _EXCHANGE_BYTES,
+        },
+        threads,
+        resident,
+        positions_per_step=max(threads // group, 1),
+        shared=_EXCHANGE_BYTES if group > 32 or on_chip else 0,
+        stash=on_chip * slot_bytes,
+        on_chip=on_chip,
+        cluster=max(group // threads, 1),
+    )
+
+
+# Pixels
+
+_HELD_BUCKETS = (2, 3, 4, 8, 12, 16, 20, 24)
+
+
+def _choose_pixels(layout: Layout, limits: DeviceLimits) -> Schedule:
+    most_held = 24 if layout.element_bytes <= 8 else 12
+    most_split = min(16, limits.max_threads_per_block // 32)
+    split = _power_of_two(_ceil_div(layout.classes, most_held))
+    if split > most_split:
+        split, held = min(8, most_split), 16 if layout.element_bytes <= 8 else 8
+    else:
+        held = next(n for n in _HELD_BUCKETS if n * split >= layout.classes)
+    packed = 4
+    while packed > 1 and packed * held * layout.element_bytes > 192:
+        packed //= 2
+    packed = min(packed, _width(layout))
+    threads = min(max(128, 32 * split), limits.max_threads_per_block)
+    return pixels(layout, limits, threads, split, held, packed, 128)
+
+
+def pixels(
+    layout: Layout,
+    limits: DeviceLimits,
+    threads: int,
+    split: int,
+    held: int,
+    packed: int,
+    registers: int,
+) -> Schedule:
+    *outer, inner = layout.axes
+    is_packed = inner.size % packed == 0 and all(
+        inner.strides[operand.slot] == 1
+        and _is_aligned(
+            operand, packed, [operand.class_stride, *(axis.strides[operand.slot] for axis in outer)]
+        )
+        for operand in layout.reads + layout.writes
+    )
+    each = packed if is_packed else 1
+    return Schedule(
+        "pixels",
+        {"kSplit": split, "kHeld": held, "kLooped": split * held < layout.classes, "kPacked": packed},
+        threads,
+        _resident(limits, threads, registers),
+        positions_per_step=threads // split * each,
+        shared=threads * each * _STATS_VALUES * layout.accumulator_bytes if split > 1 else 0,
+        entry_suffix="_packed" if is_packed else "",
+    )
+
+
+# Tiles
+
+
+def _has_no_gaps(layout: Layout) -> bool:
+    """Whether every operand is one run of rows, in the order of the positions."""
+    operands = layout.reads + layout.writes
+    stride = layout.classes
+    for axis in reversed(layout.axes):
+        if axis.size > 1 and any(axis.strides[operand.slot] != stride for operand in operands):
+            return False
+        stride *= axis.size
+    return all(operand.class_stride == 1 for operand in operands)
+
+
+def tiles(layout: Layout, limits: DeviceLimits, threads: int, tile_bytes: int) -> Schedule:
+    threads = min(threads, limits.max_threads_per_block)
+    row_bytes = layout.classes * layout.element_bytes
+    tile_rows = threads * min(max(tile_bytes // (threads * row_bytes), 1), 4)
+    return Schedule(
+        "tiles",
+        {},
+        threads,
+        _resident(limits, threads, 128 if layout.heavy else 48),
+        positions_per_step=tile_rows,
+        shared=tile_rows * row_bytes,
+        on_chip=tile_rows,
+    )

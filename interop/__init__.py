@@ -1,0 +1,1 @@
+"""Runs an op's one description on CuPy, torch, NumPy and DLPack arrays."""

@@ -1,0 +1,79 @@
+"""Turns an op's description into its public function, which answers in the caller's arrays."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import ParamSpec
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from .backend import Backend, library_of
+from .numpy_backend import NUMPY
+from .op import Array, Call
+from .run import Run
+
+P = ParamSpec("P")
+
+binders: WeakKeyDictionary[Callable[..., Array], Callable[..., Call]] = WeakKeyDictionary()
+"""For each public function, the function that turns its arguments into a Call."""
+
+
+def operation(bind: Callable[P, Call]) -> Callable[P, Array]:
+    """Decorates a function that checks an op's options and returns its Call."""
+
+    @functools.wraps(bind)
+    def function(*args: P.args, **kwargs: P.kwargs) -> Array:
+        call = bind(*args, **kwargs)
+        torch = sys.modules.get("torch")
+        if torch is not None and isinstance(call.inputs[0], torch.Tensor):
+            if torch.compiler.is_compiling():
+                from .compiled import apply
+
+                return apply(call)
+            return _autograd()(call)
+        with Run(backend_for(call), call) as run:
+            return run.forward()[0]
+
+    signature = inspect.signature(bind).replace(return_annotation="Array")
+    function.__signature__ = signature  # type: ignore[attr-defined]
+    binders[function] = bind
+    return function
+
+
+@functools.cache
+def _autograd() -> Callable[[Call], Array]:
+    from .autograd import apply
+
+    return apply
+
+
+def backend_for(call: Call) -> Backend:
+    first, name = call.inputs[0], call.op.inputs[0]
+    if backend := _native_backend(first.__class__):
+        return backend
+    if hasattr(first, "__dlpack_device__"):
+        from . import dlpack
+
+        return dlpack.backend_for(name, first)
+    raise TypeError(
+        f"{name} must be a CuPy, torch or NumPy array, or speak DLPack, "
+        f"but is {library_of(type(first))}"
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _native_backend(kind: type) -> Backend | None:
+    # An array of a library can exist only after the caller has imported it.
+    if (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
+        from .torch_backend import TORCH
+
+        return TORCH
+    if (cupy := sys.modules.get("cupy")) and issubclass(kind, cupy.ndarray):
+        from .cupy_backend import CUPY
+
+        return CUPY
+    return NUMPY if issubclass(kind, np.ndarray | np.generic) else None

@@ -1,0 +1,45 @@
+"""Guesses the upstream gradient of a scalar loss from those that backward has seen.
+
+A guess affects speed only, so nothing here waits or locks.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import math
+from collections.abc import Hashable, Iterator
+from functools import cache, lru_cache
+
+from ..kernels_cu.device import Device
+
+_SLOTS = 512
+
+
+class Guess:
+    def __init__(self, address: int) -> None:
+        self.address = address  # backward's kernel writes its upstream value here
+        self._seen = ctypes.c_double.from_address(address)
+        self._seen.value = math.nan
+        self._value = 1.0
+        self._changes = 0  # in a row
+
+    def next(self) -> float | None:
+        """The value seen last, or None while it keeps changing: a miss costs a whole pass."""
+        seen = self._seen.value
+        if not math.isnan(seen):
+            self._seen.value = math.nan
+            self._changes = 0 if seen == self._value else self._changes + 1
+            self._value = seen
+        return self._value if self._changes < 2 and self._value != 0 else None
+
+
+@cache
+def _slots(device: Device) -> Iterator[int]:
+    first = device.mapped_memory(8 * _SLOTS)
+    return itertools.cycle(range(first, first + 8 * _SLOTS, 8))
+
+
+@lru_cache(maxsize=_SLOTS)
+def guess_for(device: Device, key: Hashable) -> Guess:
+    return Guess(next(_slots(device)))

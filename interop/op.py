@@ -1,0 +1,91 @@
+"""The one description of an op, from which every interface derives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from ..kernels_cu.device import Device, Stream
+from .spec import Spec
+
+Array = Any
+Specs = tuple[Spec | None, ...]  # one for each input; None where it was left out
+Options = tuple[bool | int | float | str | None, ...]
+Addresses = Sequence[Any]  # 0 for no array; an input given as a number is that float
+
+
+class Outputs(NamedTuple):
+    result: Spec
+    saved: tuple[Spec, ...]  # written in full by forward, read by backward
+    gradients: Specs  # None for an input that has none
+
+
+class Queue(Protocol):
+    """Where a plan's launches go."""
+
+    device: Device
+    stream: Stream
+    capturing: bool
+
+    def scratch(self, size: int) -> int:
+        """The address of `size` bytes that last until the launches of this call have run."""
+
+
+class Plan(Protocol):
+    """The launches of an op, for one device and one set of shapes, strides and options."""
+
+    one_pass: Hashable | None
+    """None unless forward can also write the gradients. Plans with equal values share a guess of
+    the upstream gradient."""
+
+    def forward(
+        self,
+        queue: Queue,
+        inputs: Addresses,
+        result: int,
+        saved: Addresses,
+        gradients: Addresses,
+        assumed: float,
+    ) -> None:
+        """Also writes those of `gradients` that are not 0, for an upstream value of `assumed`."""
+
+    def backward(
+        self,
+        queue: Queue,
+        inputs: Addresses,
+        saved: Addresses,
+        gradients: Addresses,
+        assumed: float,
+        upstream: int,
+        upstream_stride: int,
+        hint: int,
+    ) -> None:
+        """Writes `gradients`, unless they already hold those for `assumed` and that is `upstream`.
+
+        `upstream` is C-contiguous (stride 1) or one value (stride 0). `hint`, unless it is 0, is a
+        double in host memory that receives a scalar upstream value.
+        """
+
+
+OPS: dict[str, Op] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    name: str
+    inputs: tuple[str, ...]
+    required: int  # how many of the leading inputs cannot be None
+    numbers: tuple[str, ...]  # inputs that may be a Python float
+    describe: Callable[[Specs, Options], Outputs]  # also checks shapes and types
+    plan: Callable[[Device, Specs, Options, Outputs], Plan]
+
+    def __post_init__(self) -> None:
+        OPS[self.name] = self
+
+
+class Call(NamedTuple):
+    op: Op
+    inputs: tuple[Array, ...]
+    options: Options
+    overwrite: bool = False  # backward may write the first input's gradient over that input

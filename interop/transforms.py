@@ -1,0 +1,105 @@
+"""Gradients without an autograd system: `vjp` and `value_and_grad`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .dispatch import backend_for, binders
+from .op import Array, Call, Op
+from .run import Gradients, Run
+from .tape import Tape
+
+
+def _binder(op: Callable[..., Array]) -> Callable[..., Call]:
+    if not inspect.isfunction(op) or op not in binders:
+        raise TypeError(
+            f"op must be one cupy_losses op, such as cross_entropy, but is {op!r}. Compositions "
+            f"are not differentiated: pass options as keywords, and chain pullbacks with vjp."
+        )
+    return binders[op]
+
+
+@functools.lru_cache(maxsize=256)
+def _inputs_at(
+    bind: Callable[..., Call], op: Op, given: int, positions: Sequence[int]
+) -> tuple[tuple[int | None, ...], tuple[int, ...]]:
+    """Which of the op's inputs each positional argument is (if any), and the set of them."""
+    if not all(-given <= position < given for position in positions):
+        raise ValueError(f"argnums is {positions}, but {given} positional arguments were given")
+    names = list(inspect.signature(bind).parameters)[:given]
+    inputs = [op.inputs.index(name) if name in op.inputs else None for name in names]
+    chosen = tuple(inputs[position] for position in positions)
+    return chosen, tuple({index for index in chosen if index is not None})
+
+
+def _select(gradients: Gradients, chosen: Sequence[int | None]) -> tuple[Array | None, ...]:
+    return tuple([None if index is None else gradients[index] for index in chosen])
+
+
+def vjp(
+    op: Callable[..., Array], *args: Any, **kwargs: Any
+) -> tuple[Array, Callable[[Array], tuple[Array | None, ...]]]:
+    """Calls `op`, and returns its result with the function that differentiates it.
+
+    `pullback(upstream)` takes a number, or an array shaped like the result, and returns a tuple with
+    the gradient of each positional argument, or None for one that has none. It can be called again.
+    It reads the arguments, so leave them unchanged until then.
+
+    >>> import numpy as np, cupy_losses as cl
+    >>> losses, pullback = cl.vjp(cl.cross_entropy, np.zeros((1, 2)), np.array([0]), reduction="none")
+    >>> pullback(np.array([4.0]))
+    (array([[-2.,  2.]]), None)
+    """
+    bind = _binder(op)
+    call = bind(*args, **kwargs)
+    chosen, wanted = _inputs_at(bind, call.op, len(args), range(len(args)))
+    tape = Tape(backend_for(call), call, wanted)
+    result, saved = tape.forward(call)
+
+    def pullback(upstream: Array) -> tuple[Array | None, ...]:
+        tape.check_not_spent()
+        return _select(tape.backward(call.inputs, saved, upstream), chosen)
+
+    return result, pullback
+
+
+def value_and_grad(
+    op: Callable[..., Array], argnums: int | Sequence[int] = 0
+) -> Callable[..., tuple[Array, Any]]:
+    """A function with `op`'s arguments that returns its scalar result and a gradient.
+
+    The gradient is that of the positional argument `argnums`; a sequence of positions gives a
+    tuple. An argument that has no gradient gives None.
+
+    >>> import numpy as np, cupy_losses as cl
+    >>> loss, gradient = cl.value_and_grad(cl.cross_entropy)(np.zeros((1, 2)), np.array([0]))
+    >>> gradient
+    array([[-0.5,  0.5]])
+    """
+    bind = _binder(op)
+    several = isinstance(argnums, Sequence)
+    positions = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
+    if not all(isinstance(position, int) for position in positions):
+        raise TypeError(f"argnums must be an int or a sequence of ints, but is {argnums!r}")
+
+    def with_gradient(*args: Any, **kwargs: Any) -> tuple[Array, Any]:
+        call = bind(*args, **kwargs)
+        chosen, wanted = _inputs_at(bind, call.op, len(args), positions)
+        with Run(backend_for(call), call) as run:
+            if shape := run.prepared.outputs.result.shape:
+                raise ValueError(
+                    f"value_and_grad needs a scalar, but {call.op.name} returns shape {shape} "
+                    f"here: choose another reduction, or use vjp"
+                )
+            if run.prepared.guess:
+                result, _, gradients = run.forward(wanted, 1.0)
+            else:
+                result, saved, _ = run.forward()
+                gradients = run.backward(saved, 1.0, wanted)
+        selected = _select(gradients, chosen)
+        return result, selected if several else selected[0]
+
+    return with_gradient

@@ -1,0 +1,1 @@
+"""CUDA sources, and what compiles, validates and launches them on a GPU or in the simulator."""

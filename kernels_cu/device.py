@@ -1,0 +1,85 @@
+"""What a GPU and the simulator have in common: cached kernels and validated launches."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .arguments import Arguments, Packer
+from .limits import DeviceLimits, Extent, KernelLimits, validate_launch
+from .sources import Program, source_of
+
+Stream = Any  # a cupy.cuda.Stream, or None in the simulator
+Function = Callable[[Extent, Extent, tuple[Any, ...], int, Stream], None]
+Launch = Callable[..., None]  # takes the stream, then the per-call fields
+
+
+class Kernel(NamedTuple):
+    """A compiled kernel of one device."""
+
+    name: str
+    function: Function
+    arguments: Arguments
+    limits: KernelLimits
+    device: DeviceLimits
+
+    def launcher(self, packer: Packer, blocks: int, threads: int, shared: int = 0) -> Launch:
+        """Validates a launch once, and returns the function that repeats it."""
+        grid, block = (blocks,), (threads,)
+        validate_launch(self.name, grid, block, shared, self.device, self.limits)
+        function, (head, pack), void = self.function, packer, np.void
+
+        def launch(stream: Stream, *values: float) -> None:
+            function(grid, block, (void(head + pack(*values)),), shared, stream)
+
+        return launch
+
+
+class Event(ABC):
+    """A point in a stream that the host can wait for."""
+
+    @abstractmethod
+    def record(self, stream: Stream) -> None: ...
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+
+class Device(ABC):
+    def __init__(self, limits: DeviceLimits) -> None:
+        self.limits = limits
+        self.kernel = lru_cache(maxsize=1024)(self._kernel)
+
+    def _kernel(self, program: Program, name: str) -> Kernel:
+        source = source_of(program)
+        arguments = Arguments(source, name)
+        in_clusters = re.search(rf"void CLUSTER_DIMS [^;{{]*\b{name}\(", source)
+        function, limits = self.compile(source, name, program.cluster if in_clusters else 1)
+        return Kernel(name, function, arguments, limits, self.limits)
+
+    @abstractmethod
+    def compile(self, source: str, name: str, cluster: int) -> tuple[Function, KernelLimits]:
+        """Kernels of one source share one run of the compiler."""
+
+    @abstractmethod
+    def mapped_memory(self, size: int) -> int:
+        """The address of zeroed host memory that kernels can write. It is never freed."""
+
+    @abstractmethod
+    def event(self) -> Event: ...
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def is_capturing(self, stream: Stream) -> bool:
+        """Whether work on the stream goes into a CUDA graph."""
+
+    @abstractmethod
+    def activate(self) -> Device | None:
+        """Makes this the thread's current device, and returns the one it replaced, if any."""

@@ -1,0 +1,96 @@
+"""A CUDA device, through CuPy."""
+
+from __future__ import annotations
+
+import ctypes
+from functools import cache, lru_cache
+from typing import cast
+
+try:
+    import cupy
+except ImportError as error:
+    raise ImportError(
+        "GPU arrays need CuPy: install cupy-losses with the extra `cuda12` or `cuda13`, whichever "
+        "is the CUDA version of your torch (torch.version.cuda) or, without torch, of your driver"
+    ) from error
+
+from .device import Device, Event, Function, Stream
+from .limits import DeviceLimits, KernelLimits
+from .sources import NVRTC_OPTIONS
+
+runtime = cupy.cuda.runtime
+
+_PORTABLE_AND_MAPPED = 3  # cudaHostAlloc flags
+
+
+class Gpu(Device):
+    def __init__(self, index: int) -> None:
+        self.index = index
+        properties = runtime.getDeviceProperties(index)
+        super().__init__(
+            DeviceLimits(
+                name=properties["name"].decode(),
+                compute_capability=(properties["major"], properties["minor"]),
+                multiprocessors=properties["multiProcessorCount"],
+                max_threads_per_block=properties["maxThreadsPerBlock"],
+                max_threads_per_multiprocessor=properties["maxThreadsPerMultiProcessor"],
+                max_block=tuple(properties["maxThreadsDim"]),
+                max_grid=tuple(properties["maxGridSize"]),
+                registers_per_block=properties["regsPerBlock"],
+                shared_per_block=properties["sharedMemPerBlockOptin"],
+                shared_per_multiprocessor=properties["sharedMemPerMultiprocessor"],
+                max_cluster=8 if properties["major"] >= 9 else 1,
+            )
+        )
+
+    def compile(self, source: str, name: str, cluster: int) -> tuple[Function, KernelLimits]:
+        with cupy.cuda.Device(self.index):
+            raw = cupy.RawKernel(source, name, NVRTC_OPTIONS)
+            limits = KernelLimits(
+                raw.max_threads_per_block, raw.num_regs, raw.shared_size_bytes, cluster
+            )
+            raw.max_dynamic_shared_size_bytes = self.limits.shared_per_block - limits.static_shared
+            return raw.kernel, limits
+
+    def mapped_memory(self, size: int) -> int:
+        with cupy.cuda.Device(self.index):
+            address: int = runtime.hostAlloc(size, _PORTABLE_AND_MAPPED)
+        ctypes.memset(address, 0, size)
+        return address
+
+    def event(self) -> Event:
+        with cupy.cuda.Device(self.index):
+            return cast(Event, cupy.cuda.Event(disable_timing=True))
+
+    def synchronize(self) -> None:
+        cupy.cuda.Device(self.index).synchronize()
+
+    def is_capturing(self, stream: Stream) -> bool:
+        # The default stream cannot capture, and asking it while another one does is an error.
+        return bool(stream.ptr and runtime.streamIsCapturing(stream.ptr))
+
+    def activate(self) -> Device | None:
+        previous = runtime.getDevice()
+        if previous == self.index:
+            return None
+        runtime.setDevice(self.index)
+        return gpu(previous)
+
+
+@cache
+def gpu(index: int) -> Gpu:
+    return Gpu(index)
+
+
+class _StreamHandle:
+    def __init__(self, handle: int) -> None:
+        self._handle = handle
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self._handle
+
+
+@lru_cache(maxsize=256)
+def external_stream(handle: int) -> Stream:
+    """Another library's stream, by its `cudaStream_t`."""
+    return cupy.cuda.Stream.from_external(_StreamHandle(handle))

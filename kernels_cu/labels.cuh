@@ -1,0 +1,138 @@
+// The small kernels around a loss over class labels: before it, the label check, which also finds
+// the denominator of the mean; after it, the sum over the main kernel's blocks.
+//
+// Needs the types Acc, Label, Weight and Normalizer, and the flag kWeighted.
+#pragma once
+#include "numerics.cuh"
+#include "positions.cuh"
+#include "reduce.cuh"
+
+constexpr int kIgnored = -1;
+constexpr int kBad = -2;
+
+struct LabelRule {
+  i64 classes;
+  i64 can_ignore;  // 0 where the label type cannot hold ignore_index
+  u64 ignore_index;
+};
+
+// The label as a class, kIgnored or kBad.
+DEVICE int classify(Label label, const LabelRule& rule) {
+  if (rule.can_ignore && label == Label(rule.ignore_index)) return kIgnored;
+  return u64(label) < u64(rule.classes) ? int(label) : kBad;
+}
+
+// What the check leaves for the main kernel, in forward and in backward.
+struct alignas(16) Header {
+  Acc denominator, inverse;
+  Acc spoiled;  // 1 where a bad label makes the one reduced loss NaN
+  Acc unused;
+};
+
+// A mailbox in host memory, read by interop/mailbox.py.
+struct Mailbox {
+  u64 state;  // 0 empty, 1 being written, 2 full
+  i64 owner;
+  u64 label;
+  i64 is_signed, position, classes, rank;
+  i64 shape[kMaxAxes];
+};
+
+struct Census {
+  double weight;  // of the kept labels
+  i64 first_bad;  // `positions.count` or more if there is none
+};
+
+struct CheckArgs {
+  Positions positions;  // in the order of a C-contiguous array
+  LabelRule rule;
+  i64 rank;
+  i64 shape[kMaxAxes];
+  i64 weight_stride;
+  i64 reduced;  // 0 for reduction "none"
+  i64 divide_by_weight;
+  i64 parts;  // blocks of check_labels
+  const Label* labels;
+  const Weight* weight;
+  const Normalizer* normalizer;
+  double denominator;  // unless the weights or `normalizer` give it
+  Census* censuses;
+  Header* header;
+  Mailbox* mailbox;
+  i64 owner;
+};
+
+DEVICE Census merge_censuses(const Census& a, const Census& b) {
+  return {a.weight + b.weight, smaller(a.first_bad, b.first_bad)};
+}
+
+DEVICE void conclude_check(const CheckArgs& a, const Census& census) {
+  const bool bad = census.first_bad < a.positions.count;
+  double denominator = a.divide_by_weight ? census.weight : a.denominator;
+  if (a.normalizer) denominator = double(widen(*a.normalizer));
+  *a.header = {Acc(denominator), Acc(1 / denominator), Acc(bad && a.reduced), 0};
+
+  // The first report stays until the host has read it.
+  if (!bad || atomicCAS(&a.mailbox->state, 0ull, 1ull) != 0) return;
+  Mailbox& mail = *a.mailbox;
+  mail.owner = a.owner;
+  mail.label = u64(a.labels[locate(a.positions, census.first_bad).of[0]]);
+  mail.is_signed = Label(-1) < Label(1);
+  mail.position = census.first_bad;
+  mail.classes = a.rule.classes;
+  mail.rank = a.rank;
+  for (int d = 0; d < kMaxAxes; ++d) mail.shape[d] = a.shape[d];
+  __threadfence_system();  // the host may look at any time: the fields arrive before the state
+  *static_cast<volatile u64*>(&mail.state) = 2;
+}
+
+extern "C" __global__ void __launch_bounds__(1024) check_labels(const __grid_constant__ CheckArgs a) {
+  constexpr int kInFlight = 4;
+  const i64 count = a.positions.count;
+  const Census none = {0, count};
+  Census census = none;
+  const i64 step = i64(gridDim.x) * blockDim.x;
+  for (i64 first = i64(blockIdx.x) * blockDim.x + threadIdx.x; first < count; first += kInFlight * step) {
+    Label labels[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      labels[i] = a.labels[locate(a.positions, smaller(first + i * step, count - 1)).of[0]];
+    }
+    Choose<kWeighted, double, int> weight = 0;
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int label = first + i * step < count ? classify(labels[i], a.rule) : kIgnored;
+      if (label == kBad) census.first_bad = smaller(census.first_bad, first + i * step);
+      if (label >= 0) weight += kWeighted ? widen(a.weight[label * a.weight_stride]) : 1;
+    }
+    census.weight += weight;
+  }
+  census = block_reduce(census, none, merge_censuses);
+  if (threadIdx.x != 0) return;
+  if (a.parts == 1) conclude_check(a, census);
+  else a.censuses[blockIdx.x] = census;
+}
+
+// Follows check_labels where that ran on several blocks.
+extern "C" __global__ void __launch_bounds__(1024) merge_checks(const __grid_constant__ CheckArgs a) {
+  const Census none = {0, a.positions.count};
+  Census census = none;
+  for (i64 i = threadIdx.x; i < a.parts; i += blockDim.x) census = merge_censuses(census, a.censuses[i]);
+  census = block_reduce(census, none, merge_censuses);
+  if (threadIdx.x == 0) conclude_check(a, census);
+}
+
+struct TotalArgs {
+  i64 parts;
+  const double* sums;
+  const Header* header;
+  Acc* loss;
+};
+
+extern "C" __global__ void __launch_bounds__(1024) total_loss(const TotalArgs a) {
+  double sum = 0;
+#pragma unroll 8
+  for (int i = threadIdx.x; i < a.parts; i += blockDim.x) sum += a.sums[i];
+  sum = block_reduce(sum, 0.0, Sum());
+  if (threadIdx.x == 0) *a.loss = Acc(sum / a.header->denominator);
+}

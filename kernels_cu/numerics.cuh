@@ -1,0 +1,35 @@
+// Elementary functions in the accumulator types, float and double.
+#pragma once
+#include "primitives.cuh"
+
+DEVICE float widen(bf16 value) { return bit_cast<float>(u32(value.bits) << 16); }
+template <class T> DEVICE T widen(T value) { return value; }
+
+DEVICE float exponential(float x) { return fast_exp2(x * 1.4426950408889634f); }
+DEVICE double exponential(double x) { return exp(x); }
+
+DEVICE float reciprocal(float x) { return fast_reciprocal(x); }
+DEVICE double reciprocal(double x) { return 1 / x; }
+
+DEVICE float log_one_plus(float x) { return log1pf(x); }
+DEVICE double log_one_plus(double x) { return log1p(x); }
+
+// A NaN loses against a number.
+DEVICE float maximum(float a, float b) { return fmaxf(a, b); }
+DEVICE double maximum(double a, double b) { return fmax(a, b); }
+
+// tanh and its derivative. Both keep their digits in saturation, where 1 - tanh^2 would cancel.
+template <class T> struct Tanh { T value, slope; };
+
+DEVICE Tanh<float> hyperbolic_tangent(float x) {
+  const float decay = fast_exp2(fabsf(x) * -2.8853900817779268f);  // exp(-2|x|)
+  const float share = fast_reciprocal(1 + decay);
+  // 1 - decay cancels near 0, where the Taylor series takes over.
+  const float s = x * x;
+  const float series = x + x * s * (-1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835))));
+  return {s < 0.09f ? series : copysignf(share - decay * share, x), 4 * decay * share * share};
+}
+DEVICE Tanh<double> hyperbolic_tangent(double x) {
+  const double decay = exp(-2 * fabs(x));
+  return {tanh(x), 4 * decay / ((1 + decay) * (1 + decay))};
+}

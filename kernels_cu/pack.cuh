@@ -1,0 +1,81 @@
+// N neighbouring elements held in registers as they lie in memory, and moved in wide accesses.
+#pragma once
+#include "numerics.cuh"
+
+template <class T, int N> struct Pack {
+  static constexpr bool kHalf = sizeof(T) == 2;
+  static constexpr int kBytes = sizeof(T) * N;
+  static constexpr int kAccess = kBytes < 16 ? kBytes : 16;  // bytes in one wide access
+  static constexpr int kWords = kHalf ? (N + 1) / 2 : N;
+  using Word = Choose<kHalf, u32, T>;  // half types share a word in pairs
+  using Bits = Choose<kAccess == 16, uint4, Choose<kAccess == 8, uint2, Choose<kAccess == 4, u32, u16>>>;
+
+  alignas(kAccess < 4 ? 4 : kAccess) Word word[kWords];
+
+  template <class Acc> DEVICE Acc get(int i) const {
+    if constexpr (kHalf) return widen(T{u16(word[i / 2] >> i % 2 * 16)});
+    else return Acc(word[i]);
+  }
+
+  template <class Acc> static DEVICE Pack round(const Acc* values) {
+    Pack pack;
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      if constexpr (kHalf) pack.word[w] = narrow_pair(T{}, values[2 * w], values[N > 1 ? 2 * w + 1 : 0]);
+      else pack.word[w] = T(values[w]);
+    }
+    return pack;
+  }
+
+  DEVICE void forget_unpacked() {
+    if constexpr (kHalf) {
+#pragma unroll
+      for (u32& pair : word) keep_packed(pair);
+    }
+  }
+
+  static DEVICE bool is_aligned(const T* at) { return u64(at) % kAccess == 0; }
+
+  // `from` must be aligned.
+  static DEVICE Pack load(const T* from, bool last_use) {
+    Pack pack;
+#pragma unroll
+    for (int i = 0; i < kBytes / kAccess; ++i) {
+      const Bits bits = load_bits(reinterpret_cast<const Bits*>(from) + i, last_use);
+      if constexpr (kBytes == 2) pack.word[0] = bits;
+      else memcpy(pack.word + i * (kAccess / sizeof(Word)), &bits, kAccess);
+    }
+    return pack;
+  }
+
+  // Any alignment and stride. Narrow loads of neighbours meet in L1, so memory is still read once.
+  static DEVICE Pack gather(const T* from, i64 stride) {
+    Pack pack;
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      if constexpr (!kHalf) pack.word[w] = from[w * stride];
+      else if constexpr (N == 1) pack.word[w] = from->bits;
+      else pack.word[w] = from[2 * w * stride].bits | u32(from[(2 * w + 1) * stride].bits) << 16;
+    }
+    return pack;
+  }
+
+  // `to` must be aligned.
+  DEVICE void store(T* to) const {
+#pragma unroll
+    for (int i = 0; i < kBytes / kAccess; ++i) {
+      Bits bits;
+      if constexpr (kBytes == 2) bits = u16(word[0]);
+      else memcpy(&bits, word + i * (kAccess / sizeof(Word)), kAccess);
+      store_bits(reinterpret_cast<Bits*>(to) + i, bits);
+    }
+  }
+
+  DEVICE void scatter(T* to, i64 stride) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if constexpr (kHalf) to[i * stride].bits = u16(word[i / 2] >> i % 2 * 16);
+      else to[i * stride] = word[i];
+    }
+  }
+};

@@ -1,0 +1,91 @@
+// Every hardware-specific instruction. simulator/primitives.h implements the same names.
+#pragma once
+#include "types.cuh"
+
+#ifdef CUPY_LOSSES_SIMULATOR
+#include "simulator/primitives.h"
+#else
+
+// 2^x and 1/x within 2 units in the last place, one instruction each.
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float widen(f16 value) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+}
+
+// Two floats rounded into one word. The first argument only selects the type.
+DEVICE u32 narrow_pair(f16, float low, float high) {
+  u32 word;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+#else
+  asm("{.reg .f16 l, h; cvt.rn.f16.f32 l, %2; cvt.rn.f16.f32 h, %1; mov.b32 %0, {l, h};}"
+      : "=r"(word) : "f"(high), "f"(low));
+#endif
+  return word;
+}
+DEVICE u32 narrow_pair(bf16, float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  u32 word;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+#else
+  return bf16_bits(low) | bf16_bits(high) << 16;
+#endif
+}
+
+// Hides a word's history, so that the compiler unpacks it again instead of keeping the unpacked
+// floats alive in twice the registers.
+DEVICE void keep_packed(u32& word) { asm volatile("" : "+r"(word)); }
+
+// Accesses marked as a last use leave the cache first, which keeps it for data that is read again.
+template <class Bits> DEVICE Bits load_bits(const Bits* from, bool last_use) {
+  return last_use ? __ldcs(from) : *from;
+}
+template <class Bits> DEVICE void store_bits(Bits* to, Bits bits) { __stcs(to, bits); }
+
+// Combines a value over each aligned group of kLanes lanes, and gives every lane the result.
+// The whole warp must call it, and `combine` must be commutative.
+template <int kLanes, class T, class Combine> DEVICE T lanes_reduce(T value, Combine combine) {
+  struct Words { u32 word[sizeof(T) / 4]; };
+#pragma unroll
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    Words other = bit_cast<Words>(value);
+#pragma unroll
+    for (u32& word : other.word) word = __shfl_xor_sync(0xffffffffu, word, distance);
+    value = combine(value, bit_cast<T>(other));
+  }
+  return value;
+}
+
+DEVICE char* dynamic_shared() {
+  extern __shared__ __align__(16) char dynamic_shared_bytes[];
+  return dynamic_shared_bytes;
+}
+
+// Clusters (sm_90 and later). The barrier's `.aligned` form needs a converged warp.
+DEVICE void cluster_arrive() {
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
+}
+DEVICE void cluster_wait() {
+  __syncwarp();
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+// The same place in the dynamic shared memory of another block of the cluster.
+template <class T> DEVICE const T* cluster_peer(const T* local, int rank) {
+  const T* remote;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(local), "r"(rank));
+  return remote;
+}
+
+#endif

@@ -1,0 +1,62 @@
+// ../primitives.cuh for the simulator.
+#pragma once
+
+DEVICE float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }  // the device flushes to zero
+DEVICE float fast_reciprocal(float x) { return 1 / x; }
+
+DEVICE float widen(f16 value) {
+  const u32 sign = u32(value.bits & 0x8000) << 16, rest = u32(value.bits & 0x7fff) << 13;
+  // Multiplying moves the exponent's bias, and normalises a subnormal.
+  const u32 magnitude = rest >= 0x0f800000 ? rest | 0x7f800000 : bit_cast<u32>(bit_cast<float>(rest) * 0x1p112f);
+  return bit_cast<float>(sign | magnitude);
+}
+
+inline u32 f16_bits(float value) {
+  const u32 bits = bit_cast<u32>(value), sign = bits >> 16 & 0x8000, magnitude = bits & 0x7fffffff;
+  if (magnitude > 0x7f800000) return 0x7fff;
+  if (magnitude >= 0x47800000) return sign | 0x7c00;
+  // Below 2^-14, adding one half leaves the rounded subnormal in the low bits.
+  if (magnitude < 0x38800000) return sign | (bit_cast<u32>(fabsf(value) + 0.5f) & 0x7ff);
+  return sign | (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
+}
+
+DEVICE u32 narrow_pair(f16, float low, float high) { return f16_bits(low) | f16_bits(high) << 16; }
+DEVICE u32 narrow_pair(bf16, float low, float high) { return bf16_bits(low) | bf16_bits(high) << 16; }
+
+DEVICE void keep_packed(u32&) {}
+
+template <class Bits> DEVICE Bits* checked(Bits* at) {
+  if (u64(at) % sizeof(Bits) != 0) cupy_losses_simulator::fail("misaligned address");
+  return at;
+}
+template <class Bits> DEVICE Bits load_bits(const Bits* from, bool) { return *checked(from); }
+template <class Bits> DEVICE void store_bits(Bits* to, Bits bits) { *checked(to) = bits; }
+
+// One meeting of the warp, which then combines in the order that the device's shuffles do.
+template <int kLanes, class T, class Combine> T lanes_reduce(T value, Combine combine) {
+  struct Lane { T value; Combine combine; } mine = {value, combine};
+  cupy_losses_simulator::meet_warp(&mine, [](void* const* lanes) {
+    const auto lane = [&](int i) -> Lane& {
+      if (!lanes[i]) cupy_losses_simulator::fail("a shuffle reads a lane that has exited");
+      return *static_cast<Lane*>(lanes[i]);
+    };
+    for (int first = 0; first < 32; first += kLanes) {
+      for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+        for (int i = first; i < first + distance; ++i) {
+          lane(i).value = lane(i).combine(lane(i).value, lane(i + distance).value);
+        }
+      }
+      for (int i = first + 1; i < first + kLanes; ++i) lane(i).value = lane(first).value;
+    }
+  });
+  return mine.value;
+}
+
+DEVICE char* dynamic_shared() { return cupy_losses_simulator::running.shared; }
+
+inline void cluster_arrive() { arrive(cupy_losses_simulator::Scope::kCluster); }
+inline void cluster_wait() { wait(cupy_losses_simulator::Scope::kCluster); }
+template <class T> DEVICE const T* cluster_peer(const T* local, int rank) {
+  const auto offset = reinterpret_cast<const char*>(local) - dynamic_shared();
+  return reinterpret_cast<const T*>(cupy_losses_simulator::peer_shared(rank) + offset);
+}
