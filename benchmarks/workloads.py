@@ -47,7 +47,8 @@ class Workload:
     def floor_bytes(self, logits: torch.Tensor, target: torch.Tensor) -> float:
         """One read and one write, or two reads where the upstream gradient cannot be known."""
         read = logits.nbytes * (0.5 if self.target == "half-ignored" else 1) + target.nbytes
-        return read * (2 if self.upstream in ("changing", "none") else 1) + logits.nbytes
+        losses = 2 * 4 * target.numel() if self.upstream == "none" else 0  # and their upstream
+        return read * (2 if self.upstream in ("changing", "none") else 1) + logits.nbytes + losses
 
 
 _VOCABULARY = (8192, 128256)

@@ -13,7 +13,7 @@ from .interop.spec import count
 from .kernels_cu.limits import DeviceLimits
 
 _PIECE = 16  # bytes in one wide access
-_STATS_VALUES = 6  # `Stats`, in accumulators, at its largest
+_STATS_VALUES = 5  # `Stats`, in accumulators, at its largest
 _EXCHANGE_BYTES = 32 * _STATS_VALUES * 8
 _RESERVED_SHARED = 1024  # the driver's own, for each block
 _KEPT_FOR_L1 = 16 * 1024  # loads in flight need room in the cache, which shares the same memory
@@ -67,10 +67,10 @@ def choose(layout: Layout, limits: DeviceLimits) -> Schedule:
     )
     if not classes_innermost:
         return _choose_pixels(layout, limits)
-    row_bytes = layout.classes * layout.reads[0].itemsize
-    # Rows of a multiple of 32 bytes would meet in the same banks of shared memory.
-    if layout.classes * layout.element_bytes <= 256 and row_bytes % 32 and _has_no_gaps(layout):
-        return tiles(layout, limits, 128, 8192)
+    # Rows of a multiple of 32 bytes need no tile, and would meet in its banks of shared memory.
+    if layout.classes <= 384 and layout.classes * layout.reads[0].itemsize % 32:
+        if _has_no_gaps(layout):
+            return _choose_tiles(layout, limits)
     return _choose_rows(layout, limits)
 
 
@@ -112,19 +112,20 @@ def _rows_are_aligned(layout: Layout) -> bool:
 
 def _choose_rows(layout: Layout, limits: DeviceLimits) -> Schedule:
     pieces = layout.classes // _width(layout)
-    held = 4 if _width(layout) * layout.element_bytes <= 2 * _PIECE else 2
+    held = max(8 * layout.reads[0].itemsize // _power_of_two(layout.element_bytes), 2)
     registers = 128 if layout.heavy else 64
     most_threads = min(limits.max_threads_per_block, limits.registers_per_block // registers)
 
     group = _power_of_two(_ceil_div(pieces, held))
     if group <= 32:
-        group = max(group, 2)  # neighbouring lanes fill a 32-byte sector
+        # Neighbouring lanes fill a 32-byte sector at least, and a whole line if there is work.
+        group = max(group, min(_power_of_two(_ceil_div(pieces, 4)), 8), 2)
         held = min(held, _power_of_two(_ceil_div(pieces, group)))
         return rows(layout, limits, min(128, most_threads), group, held, registers)
 
     # The smallest group that keeps the row on the chip, or else the largest. Smaller blocks
     # overlap each other's phases better, and one block is faster than a cluster.
-    ladder = [(threads, 1) for threads in (min(group, 256), 512, 1024)]
+    ladder = [(threads, 1) for threads in (64, 128, 256, 512, 1024)]
     ladder += [(threads, 8) for threads in (256, 512, 1024) if limits.max_cluster >= 8]
     for threads, cluster in ladder:
         threads = min(threads, most_threads)
@@ -164,7 +165,18 @@ def rows(
 
 # Pixels
 
-_HELD_BUCKETS = (2, 3, 4, 8, 12, 16, 20, 24)
+_HELD_BUCKETS = (0, 2, 3, 4, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40)
+
+
+def _shares(classes: int, split: int, held: int) -> dict[str, int]:
+    """`split` threads share a position's classes, and each holds up to `held` at a time."""
+    looped = split * held < classes
+    sure = 0 if looped else max(n for n in _HELD_BUCKETS if n * split < max(classes, 1) and n < held)
+    return {"kSplit": split, "kHeld": held, "kSure": sure, "kLooped": looped}
+
+
+def _bucket(classes: int, split: int) -> int:
+    return next(n for n in _HELD_BUCKETS[1:] if n * split >= classes)
 
 
 def _choose_pixels(layout: Layout, limits: DeviceLimits) -> Schedule:
@@ -174,7 +186,7 @@ def _choose_pixels(layout: Layout, limits: DeviceLimits) -> Schedule:
     if split > most_split:
         split, held = min(8, most_split), 16 if layout.element_bytes <= 8 else 8
     else:
-        held = next(n for n in _HELD_BUCKETS if n * split >= layout.classes)
+        held = _bucket(layout.classes, split)
     packed = 4
     while packed > 1 and packed * held * layout.element_bytes > 192:
         packed //= 2
@@ -201,13 +213,14 @@ def pixels(
         for operand in layout.reads + layout.writes
     )
     each = packed if is_packed else 1
+    stats_bytes = _STATS_VALUES * layout.accumulator_bytes
     return Schedule(
         "pixels",
-        {"kSplit": split, "kHeld": held, "kLooped": split * held < layout.classes, "kPacked": packed},
+        {**_shares(layout.classes, split, held), "kPacked": packed},
         threads,
         _resident(limits, threads, registers),
         positions_per_step=threads // split * each,
-        shared=threads * each * _STATS_VALUES * layout.accumulator_bytes if split > 1 else 0,
+        shared=(threads + threads // split) * each * stats_bytes if split > 1 else 0,
         entry_suffix="_packed" if is_packed else "",
     )
 
@@ -226,16 +239,25 @@ def _has_no_gaps(layout: Layout) -> bool:
     return all(operand.class_stride == 1 for operand in operands)
 
 
-def tiles(layout: Layout, limits: DeviceLimits, threads: int, tile_bytes: int) -> Schedule:
-    threads = min(threads, limits.max_threads_per_block)
-    row_bytes = layout.classes * layout.element_bytes
-    tile_rows = threads * min(max(tile_bytes // (threads * row_bytes), 1), 4)
+def _choose_tiles(layout: Layout, limits: DeviceLimits) -> Schedule:
+    split = _power_of_two(_ceil_div(layout.classes, 24))
+    threads = min(128, limits.max_threads_per_block)
+    return tiles(layout, limits, threads, split, 16384, 128 if layout.heavy else 64)
+
+
+def tiles(
+    layout: Layout, limits: DeviceLimits, threads: int, split: int, tile_bytes: int, registers: int
+) -> Schedule:
+    row_bytes, at_once = layout.classes * layout.element_bytes, threads // split
+    # A multiple of 8 rows starts on a 16-byte boundary.
+    rows = max(at_once * min(max(tile_bytes // (at_once * row_bytes), 1), 8), 8)
+    rows += -rows % 8
     return Schedule(
         "tiles",
-        {},
+        _shares(layout.classes, split, _bucket(layout.classes, split)),
         threads,
-        _resident(limits, threads, 128 if layout.heavy else 48),
-        positions_per_step=tile_rows,
-        shared=tile_rows * row_bytes,
-        on_chip=tile_rows,
+        _resident(limits, threads, registers),
+        positions_per_step=rows,
+        shared=rows * row_bytes,
+        on_chip=rows,
     )

@@ -5,8 +5,9 @@
 //   probabilities:  a[c] = weight[c] * ((1 - smoothing) * target[c]    + smoothing / classes)
 //   loss = sum a[c] * (logsumexp - z[c]) + z_loss * logsumexp^2
 //
-// The sum of exp(z - max) is kept as 1 + rest, never added up, so that a confident position keeps
-// the digits of its tiny loss and gradient.
+// The sum of exp(z - max) is kept as 1 + rest, so that a confident position keeps the digits of its
+// tiny loss and gradient. For that, the label's class stays out of the running sum; with
+// probabilities, the classes at the maximum do.
 //
 // Needs what labels.cuh needs, the types Real and Target, and the flags kSoft (the target holds
 // probabilities), kSmoothed and kCapped.
@@ -19,7 +20,7 @@ constexpr bool kSpread = kSoft || kSmoothed;  // every class may have mass
 enum Operand { kInput, kTarget, kInputGrad, kTargetGrad, kResult };
 
 // All that the gradient needs to know of a position. Forward saves it for long rows.
-struct alignas(16) Totals { Acc max, rest, picked, mass; };
+struct alignas(16) Totals { Acc max, rest, picked, mass; };  // picked: z of the label's class
 
 struct Args {
   Positions positions;
@@ -41,7 +42,7 @@ struct Args {
   Header* saved;
   Real* input_grad;     // null if not wanted
   Target* target_grad;  // null if not wanted
-  double assumed;       // the upstream value that forward writes, or wrote, the gradient for
+  Acc assumed;          // the upstream value that forward writes, or wrote, the gradient for
   void* losses;         // forward only: a double for each block, or an Acc for each position
   const Acc* upstream;  // backward only
   i64 upstream_stride;  // 0 or 1
@@ -54,7 +55,7 @@ DEVICE bool gradient_is_ready(const Args& a) {
   if (!a.upstream || !a.reduced) return false;
   const Acc upstream = *a.upstream;
   if (a.hint && blockIdx.x == 0 && threadIdx.x == 0) *a.hint = upstream;
-  return upstream == Acc(a.assumed) && upstream != 0;
+  return upstream == a.assumed && upstream != 0;
 }
 
 DEVICE bool wants_gradient(const Args& a) { return a.input_grad || (kSoft && a.target_grad); }
@@ -82,9 +83,19 @@ template <int N> struct SoftPart { Pack<Target, N> y; };
 template <int N> struct Piece : Choose<kSoft, SoftPart<N>, NoPack> {
   Pack<Real, N> x;
 
-  DEVICE void load(const Args& a, i64 input_offset, i64 target_offset, bool last_use) {
-    x = Pack<Real, N>::load(a.input + input_offset, last_use);
-    if constexpr (kSoft) this->y = Pack<Target, N>::load(a.target + target_offset, last_use);
+  DEVICE void load(const Real* input, const Target* target, bool last_use) {
+    x = Pack<Real, N>::load(input, last_use);
+    if constexpr (kSoft) this->y = Pack<Target, N>::load(target, last_use);
+  }
+
+  // Stands for a class past the last.
+  static DEVICE Piece masked() {
+    Acc values[N];
+#pragma unroll
+    for (Acc& value : values) value = -infinity<Acc>();
+    Piece piece = {};
+    piece.x = Pack<Real, N>::round(values);
+    return piece;
   }
 
   DEVICE void forget_unpacked() {
@@ -94,19 +105,27 @@ template <int N> struct Piece : Choose<kSoft, SoftPart<N>, NoPack> {
 };
 
 // Up to N classes of one position: first, first + kStep, and so on. Past `count`, x is -inf.
-template <int N, int kStep = 1> struct Bunch {
+// kRare says that few of a position's bunches hold its label, so that a branch pays.
+template <int N, int kStep, bool kRare> struct Bunch {
   static constexpr int kSize = N;
   int first, count;
   Acc x[N], y[N];
 
   template <class AnyPiece> DEVICE void set(int i, const AnyPiece& piece, int element) {
-    x[i] = i < count ? piece.x.template get<Acc>(element) : -infinity<Acc>();
+    x[i] = piece.x.template get<Acc>(element);
     if constexpr (kSoft) y[i] = piece.y.template get<Acc>(element);
-    else y[i] = 0;
   }
 
   DEVICE int class_of(int i) const { return first + i * kStep; }
-  DEVICE bool may_hold(int label) const { return !kSoft && u32(label - first) < u32(N * kStep); }
+
+  // Calls visit(i, whether element i is the label's class), unless it is plain that none is.
+  template <class Visit> DEVICE void find(int label, Visit visit) const {
+    const int distance = label - first;
+    if (!kSoft && (!kRare || u32(distance) < u32(N * kStep))) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) visit(i, distance == i * kStep);
+    }
+  }
 };
 
 struct Position {
@@ -121,7 +140,7 @@ struct Position {
     else label = classify(reinterpret_cast<const Label*>(a.target)[target_offset], a.rule);
     if (header.spoiled != 0) label = kBad;
     if (!exists) label = kIgnored;
-    scale = (a.upstream ? a.upstream[index * a.upstream_stride] : Acc(a.assumed)) * header.inverse;
+    scale = (a.upstream ? a.upstream[index * a.upstream_stride] : a.assumed) * header.inverse;
   }
 
   DEVICE bool kept() const { return label >= 0; }
@@ -139,13 +158,12 @@ struct SpreadSums {
   Acc gap;   // sum of spread_mass * (max - z)
 };
 struct Sums : Choose<kSpread, SpreadSums, NoPack> {
-  Acc ties;    // how many z equal the maximum
-  Acc below;   // sum of exp(z - max) over the others
-  Acc picked;  // z of the label's class, or 0 if it is not among them
+  Acc apart;   // labels: z of the label's class, or 0; probabilities: how many z equal the maximum
+  Acc others;  // sum of exp(z - max) over the other classes
 };
 
 template <class S> DEVICE S add_sums(S a, const S& b) {
-  a.ties += b.ties, a.below += b.below, a.picked += b.picked;
+  a.apart += b.apart, a.others += b.others;
   if constexpr (kSpread) a.mass += b.mass, a.gap += b.gap;
   return a;
 }
@@ -157,16 +175,17 @@ template <class S> struct StatsOf {
 
   static DEVICE StatsOf empty() { return {lowest<Acc>(), {}}; }
 
+  // `top` is at least `max`.
   DEVICE void raise_max(Acc top) {
-    if (!(top > max)) return;
-    sums.below = (sums.below + sums.ties) * exponential(max - top);
-    sums.ties = 0;
+    if (kSoft && top > max) sums.others += sums.apart, sums.apart = 0;
+    sums.others *= exponential(max - top);
     if constexpr (kSpread) sums.gap += sums.mass != 0 ? sums.mass * (top - max) : 0;
     max = top;
   }
 
-  template <int N, int kStep> DEVICE void add(const Args& a, int label, const Bunch<N, kStep>& bunch) {
-    Acc z[N], top = max;
+  template <class AnyBunch> DEVICE void add(const Args& a, int label, const AnyBunch& bunch) {
+    constexpr int N = AnyBunch::kSize;
+    Acc z[N], e[N], top = max;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       z[i] = capped(a, bunch.x[i]).value;
@@ -176,25 +195,26 @@ template <class S> struct StatsOf {
     S more = {};
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const Acc e = exponential(z[i] - max);
-      if (z[i] == max) sums.ties += 1;
-      else more.below += e;
+      e[i] = exponential(z[i] - max);
+      if (kSoft && z[i] == max) sums.apart += 1, e[i] = 0;
       if constexpr (kSpread) {
         const Acc mass = i < bunch.count ? spread_mass(a, bunch.class_of(i), bunch.y[i]) : 0;
         more.mass += mass;
         if (mass != 0) more.gap += mass * (max - z[i]);  // no mass on a masked class adds nothing
       }
     }
-    sums.below += more.below;
-    if constexpr (kSpread) sums.mass += more.mass, sums.gap += more.gap;
-    if (bunch.may_hold(label)) {
+    bunch.find(label, [&](int i, bool found) {
+      sums.apart = found ? z[i] : sums.apart;
+      e[i] = found ? 0 : e[i];
+    });
 #pragma unroll
-      for (int i = 0; i < N; ++i) sums.picked = bunch.class_of(i) == label ? z[i] : sums.picked;
-    }
+    for (int i = 1; i < N; ++i) e[0] += e[i];
+    sums.others += e[0];
+    if constexpr (kSpread) sums.mass += more.mass, sums.gap += more.gap;
   }
 
   DEVICE void merge(StatsOf other) {
-    raise_max(other.max);
+    raise_max(maximum(max, other.max));
     other.raise_max(max);
     sums = add_sums(sums, other.sums);
   }
@@ -209,8 +229,9 @@ template <class S> struct StatsOf {
   // With all classes merged. One thread per position is its `writer`: in forward it stores the
   // position's loss, or adds that to `loss_sum`.
   DEVICE Totals finish(const Args& a, const Position& at, bool writer, double& loss_sum) const {
+    const Acc held_out = kSoft ? sums.apart : exponential(sums.apart - max);
     // max - max turns a logit of +inf into NaN, as in torch.
-    Totals totals = {max, sums.below + (sums.ties - 1) + (max - max), sums.picked, 0};
+    Totals totals = {max, sums.others + (held_out - 1) + (max - max), sums.apart, 0};
     if constexpr (kSpread) totals.mass = sums.mass;
     if (!writer || a.upstream) return totals;
 
@@ -248,12 +269,13 @@ struct Gradient {
     // (all mass) * p - (own mass), rearranged so that nothing cancels as p nears 1.
     const Acc own_spread = kSmoothed && at.kept() ? spread_mass(a, label, 0) : 0;
     const Acc e = exponential(totals.picked - max);
-    const Acc others = totals.picked == max ? rest : 1 + rest - e;
+    const Acc others = rest + (1 - e);
     at_label = top_scale * ((mass - own_spread + pull) * e - (label_mass + own_spread) * others);
   }
 
   // Replaces x and y with their gradients. Those of an ignored position are 0 whatever it holds.
-  template <int N, int kStep> DEVICE void apply(const Args& a, Bunch<N, kStep>& bunch) const {
+  template <class AnyBunch> DEVICE void apply(const Args& a, AnyBunch& bunch) const {
+    constexpr int N = AnyBunch::kSize;
     Acc cap_slope[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) {
@@ -270,10 +292,7 @@ struct Gradient {
         }
       }
     }
-    if (bunch.may_hold(label)) {
-#pragma unroll
-      for (int i = 0; i < N; ++i) bunch.x[i] = bunch.class_of(i) == label ? at_label : bunch.x[i];
-    }
+    bunch.find(label, [&](int i, bool found) { bunch.x[i] = found ? at_label : bunch.x[i]; });
 #pragma unroll
     for (int i = 0; i < N; ++i) bunch.x[i] = label >= 0 ? bunch.x[i] * cap_slope[i] : 0;
   }

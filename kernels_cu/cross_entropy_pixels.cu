@@ -4,64 +4,78 @@
 // kSplit threads share a pixel, taking every kSplit-th class, kHeld at a time. If that does not
 // cover the classes (kLooped), all but the last kHeld are read again for the gradient.
 //
-// Needs kThreads, kSplit, kHeld, kLooped, kPacked (pixels per thread) and kResidentBlocks.
+// Needs kThreads, kSplit, kHeld, kSure (how many of those held are always classes), kLooped,
+// kPacked (pixels per thread) and kResidentBlocks.
 #include "cross_entropy.cuh"
 
 constexpr int kLanes = kThreads / kSplit;
-constexpr int kRound = kSplit * kHeld;              // classes that a pixel's threads hold at once
-constexpr int kBunch = kHeld % 4 == 0 ? 4 : kHeld;  // classes that are unpacked at once
+constexpr int kRound = kSplit * kHeld;  // classes that a pixel's threads hold at once
+
+DEVICE constexpr int bunch_of_at_most(int most) { return kHeld % most == 0 ? most : bunch_of_at_most(most - 1); }
+constexpr int kBunch = bunch_of_at_most(10);  // classes that are unpacked at once
+
+DEVICE int my_part() { return kSplit > 1 ? threadIdx.x / kLanes : 0; }
 
 // How many of first, first + kSplit, ... are classes.
 DEVICE int classes_from(const Args& a, int first) { return (a.classes - first + kSplit - 1) / kSplit; }
 
+// Steps through a thread's classes. Adding bytes takes half the instructions of indexing.
+template <class T> struct Walk {
+  T* at;
+  i64 bytes;
+
+  DEVICE Walk(const Args& a, T* array, Operand operand, const Offsets& offsets, int first)
+      : at(array + offsets.of[operand] + first * a.class_stride[operand]),
+        bytes(a.class_stride[operand] * i64(kSplit * sizeof(T))) {}
+  DEVICE T* next() {
+    T* now = at;
+    at = advance(at, bytes);
+    return now;
+  }
+};
+
 template <int N>
 DEVICE void load_round(const Args& a, const Offsets& offsets, int first, bool last_use, Piece<N>* held) {
-  i64 x = offsets.of[kInput] + first * a.class_stride[kInput];
-  i64 y = offsets.of[kTarget] + first * a.class_stride[kTarget];
+  Walk x(a, a.input, kInput, offsets, first);
+  Walk y(a, a.target, kTarget, offsets, first);
   const int count = classes_from(a, first);
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
-    if (i < count) held[i].load(a, x, y, last_use);
-    x += kSplit * a.class_stride[kInput];
-    y += kSplit * a.class_stride[kTarget];
+    const Real* input = x.next();
+    const Target* target = y.next();
+    if (i < kSure || i < count) held[i].load(input, target, last_use);
+    else held[i] = Piece<N>::masked();
   }
 }
 
-template <int N> DEVICE Bunch<kBunch, kSplit> unpack(const Args& a, const Piece<N>* pieces, int pixel, int first) {
-  Bunch<kBunch, kSplit> bunch = {first, classes_from(a, first)};
+// Classes `from` to `from + kCount` of those held, of one pixel.
+template <int kCount, int N>
+DEVICE Bunch<kCount, kSplit, false> unpack(const Args& a, const Piece<N>* held, int first, int from, int pixel) {
+  Bunch<kCount, kSplit, false> bunch = {first + from * kSplit, classes_from(a, first) - from};
 #pragma unroll
-  for (int i = 0; i < kBunch; ++i) bunch.set(i, pieces[i], pixel);
+  for (int i = 0; i < kCount; ++i) bunch.set(i, held[from + i], pixel);
   return bunch;
 }
 
 template <int N>
 DEVICE void store_round(const Args& a, const Offsets& offsets, int first, const Gradient* gradients, Piece<N>* held) {
-  i64 to_x = offsets.of[kInputGrad] + first * a.class_stride[kInputGrad];
-  i64 to_y = offsets.of[kTargetGrad] + first * a.class_stride[kTargetGrad];
+  Walk to_x(a, a.input_grad, kInputGrad, offsets, first);
+  Walk to_y(a, a.target_grad, kTargetGrad, offsets, first);
   const int count = classes_from(a, first);
 #pragma unroll
-  for (int b = 0; b < kHeld; b += kBunch) {
-    if (b >= count) break;
-    Acc x[kBunch][N], y[kBunch][N];
-#pragma unroll
-    for (int i = 0; i < kBunch; ++i) held[b + i].forget_unpacked();
+  for (int i = 0; i < kHeld; ++i) {
+    if (i >= kSure && i >= count) break;
+    held[i].forget_unpacked();
+    Acc x[N], y[N];
 #pragma unroll
     for (int p = 0; p < N; ++p) {
-      auto bunch = unpack(a, held + b, p, first + b * kSplit);
+      auto bunch = unpack<1>(a, held, first, i, p);
       gradients[p].apply(a, bunch);
-#pragma unroll
-      for (int i = 0; i < kBunch; ++i) x[i][p] = bunch.x[i], y[i][p] = bunch.y[i];
+      x[p] = bunch.x[0], y[p] = bunch.y[0];
     }
-#pragma unroll
-    for (int i = 0; i < kBunch; ++i) {
-      if (b + i < count) {
-        if (!kSoft || a.input_grad) Pack<Real, N>::round(x[i]).store(a.input_grad + to_x);
-        if constexpr (kSoft) {
-          if (a.target_grad) Pack<Target, N>::round(y[i]).store(a.target_grad + to_y);
-        }
-      }
-      to_x += kSplit * a.class_stride[kInputGrad];
-      to_y += kSplit * a.class_stride[kTargetGrad];
+    if (!kSoft || a.input_grad) Pack<Real, N>::round(x).store(to_x.next());
+    if constexpr (kSoft) {
+      if (a.target_grad) Pack<Target, N>::round(y).store(to_y.next());
     }
   }
 }
@@ -69,8 +83,9 @@ DEVICE void store_round(const Args& a, const Offsets& offsets, int first, const 
 // Gives each of the threads that share a pixel the statistics of all its classes.
 template <int N> DEVICE void merge_split(Stats* stats) {
   if constexpr (kSplit > 1) {
-    const int lane = threadIdx.x % kLanes, part = threadIdx.x / kLanes;
-    const auto shared = reinterpret_cast<Stats(*)[kSplit][kLanes]>(dynamic_shared());
+    const int lane = threadIdx.x % kLanes, part = my_part();
+    // The parts, then the merged statistics: the barriers also keep successive steps apart.
+    const auto shared = reinterpret_cast<Stats(*)[kSplit + 1][kLanes]>(dynamic_shared());
 #pragma unroll
     for (int p = 0; p < N; ++p) shared[p][part][lane] = stats[p];
     __syncthreads();  // every part is in place
@@ -78,24 +93,23 @@ template <int N> DEVICE void merge_split(Stats* stats) {
       Stats merged = shared[p][0][lane];
 #pragma unroll
       for (int other = 1; other < kSplit; ++other) merged.merge(shared[p][other][lane]);
-      shared[p][0][lane] = merged;
+      shared[p][kSplit][lane] = merged;
     }
     __syncthreads();  // every pixel is merged
 #pragma unroll
-    for (int p = 0; p < N; ++p) stats[p] = shared[p][0][lane];
-    __syncthreads();  // all have read before the next pixels' parts arrive
+    for (int p = 0; p < N; ++p) stats[p] = shared[p][kSplit][lane];
   }
 }
 
 template <int N> DEVICE void process_pixels(const Args& a, i64 number, bool exists, double& loss_sum) {
-  const int part = threadIdx.x / kLanes;
+  const int part = my_part();
   const int last_round = part + (kLooped ? (a.classes - 1) / kRound * kRound : 0);
   const Offsets offsets = locate(a.positions, number);
 
   // The first loads leave before the labels are needed, so that the two waits overlap.
   Piece<N> held[kHeld] = {};
   const bool reads_once = !kLooped || !wants_gradient(a) || has_totals(a);
-  if (exists) load_round(a, offsets, has_totals(a) ? last_round : part, reads_once, held);
+  if (exists) load_round(a, offsets, kLooped && has_totals(a) ? last_round : part, reads_once, held);
 
   const i64* next = a.positions.axis[a.positions.rank - 1].stride;
   Position at[N];
@@ -114,13 +128,13 @@ template <int N> DEVICE void process_pixels(const Args& a, i64 number, bool exis
     for (int p = 0; p < N; ++p) stats[p] = Stats::empty();
 #pragma unroll 1
     for (int first = part; first <= last_round; first += kRound) {
-      if (exists && first != part) load_round(a, offsets, first, reads_once, held);
+      if (kLooped && exists && first != part) load_round(a, offsets, first, reads_once, held);
 #pragma unroll
-      for (int b = 0; b < kHeld; b += kBunch) {
-        if (first + b * kSplit >= a.classes) break;
+      for (int from = 0; from < kHeld; from += kBunch) {
 #pragma unroll
-        for (int p = 0; p < N; ++p) stats[p].add(a, at[p].label, unpack(a, held + b, p, first + b * kSplit));
+        for (int p = 0; p < N; ++p) stats[p].add(a, at[p].label, unpack<kBunch>(a, held, first, from, p));
       }
+      if (!kLooped) break;
     }
     merge_split<N>(stats);
 #pragma unroll
@@ -133,7 +147,7 @@ template <int N> DEVICE void process_pixels(const Args& a, i64 number, bool exis
   for (int p = 0; p < N; ++p) gradients[p] = Gradient(a, at[p], totals[p]);
 #pragma unroll 1
   for (int first = last_round; first >= 0; first -= kRound) {
-    if (first != last_round) load_round(a, offsets, first, true, held);
+    if (kLooped && first != last_round) load_round(a, offsets, first, true, held);
     store_round(a, offsets, first, gradients, held);
     if (!kLooped) break;
   }

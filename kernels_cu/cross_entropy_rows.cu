@@ -76,8 +76,8 @@ DEVICE void load_held(const Args& a, const Share& share, int first, int skip, bo
   }
 }
 
-template <int N> DEVICE Bunch<N> unpack(const Piece<N>& piece, int first_class) {
-  Bunch<N> bunch = {first_class, N};
+template <int N> DEVICE Bunch<N, 1, true> unpack(const Piece<N>& piece, int first_class) {
+  Bunch<N, 1, true> bunch = {first_class, N};
 #pragma unroll
   for (int i = 0; i < N; ++i) bunch.set(i, piece, i);
   return bunch;
@@ -91,7 +91,7 @@ template <int N, class T> DEVICE void store_pack(T* to, i64 stride, const Acc* v
 
 template <int N>
 DEVICE void store_gradient(const Args& a, const Share& share, const Gradient& gradient, Piece<N> piece, int c) {
-  Bunch<N> bunch = {};
+  Bunch<N, 1, true> bunch = {};
   if (gradient.label >= 0) {
     piece.forget_unpacked();
     bunch = unpack(piece, c);
@@ -146,7 +146,7 @@ DEVICE void process_row(const Args& a, i64 number, int member, bool exists, doub
   for (int e = 0; e < kEdges; ++e) {
     const int c = share.class_of_edge(e);
     if (at.kept() && c < a.classes) {
-      edges[e].load(a, share.offset(a, kInput, c), share.offset(a, kTarget, c), false);
+      edges[e].load(a.input + share.offset(a, kInput, c), a.target + share.offset(a, kTarget, c), false);
     }
   }
 

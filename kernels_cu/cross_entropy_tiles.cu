@@ -1,30 +1,33 @@
 // Cross-entropy for short rows that follow each other without gaps, as in channels-last images.
 //
 // Such rows straddle 16-byte boundaries. So a block copies a tile of `on_chip` whole rows to shared
-// memory in wide accesses, a thread turns each row into its gradient there, and the block copies
-// the tile out again.
+// memory in wide accesses, turns each row into its gradient there, and copies the tile out again.
+// kSplit neighbouring lanes share a row, each taking every kSplit-th class.
 //
-// Needs kThreads and kResidentBlocks.
+// Needs kThreads, kSplit, kHeld (classes per lane), kSure (how many of those always exist) and
+// kResidentBlocks.
 #include "cross_entropy.cuh"
 
-constexpr int kBunch = 4;
+constexpr int kRowsAtOnce = kThreads / kSplit;
 
 template <class T> DEVICE void copy_in(const T* from, T* tile, int count) {
   constexpr int kWidth = 16 / sizeof(T), kInFlight = 4;
   using Wide = Pack<T, kWidth>;
   const int packs = Wide::is_aligned(from) ? count / kWidth : 0;
+#pragma unroll 1
   for (int first = threadIdx.x; first < packs; first += kInFlight * kThreads) {
     Wide loaded[kInFlight];
+    const T* source = from + first * kWidth;
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * kThreads < packs) loaded[i] = Wide::load(from + (first + i * kThreads) * kWidth, true);
+      if (first + i * kThreads < packs) loaded[i] = Wide::load(source + i * kThreads * kWidth, true);
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       if (first + i * kThreads < packs) reinterpret_cast<Wide*>(tile)[first + i * kThreads] = loaded[i];
     }
   }
-#pragma unroll 8
+#pragma unroll 4
   for (int i = packs * kWidth + threadIdx.x; i < count; i += kThreads) tile[i] = from[i];
 }
 
@@ -32,34 +35,13 @@ template <class T> DEVICE void copy_out(const T* tile, T* to, int count) {
   constexpr int kWidth = 16 / sizeof(T);
   using Wide = Pack<T, kWidth>;
   const int packs = Wide::is_aligned(to) ? count / kWidth : 0;
+#pragma unroll 1
   for (int i = threadIdx.x; i < packs; i += kThreads) {
     const Wide pack = reinterpret_cast<const Wide*>(tile)[i];
     pack.store(to + i * kWidth);
   }
-  for (int i = packs * kWidth + threadIdx.x; i < count; i += kThreads) to[i] = tile[i];
-}
-
-// Calls visit(bunch) for the classes of a row in shared memory, a few at a time.
-template <class Visit> DEVICE void for_bunches(const Args& a, const Real* x, const Target* y, Visit visit) {
-  const auto unpack = [&](auto bunch) {
-#pragma unroll
-    for (int i = 0; i < bunch.kSize; ++i) {
-      bunch.x[i] = i < bunch.count ? Acc(widen(x[bunch.first + i])) : -infinity<Acc>();
-      if constexpr (kSoft) bunch.y[i] = i < bunch.count ? Acc(widen(y[bunch.first + i])) : 0;
-    }
-    return bunch;
-  };
-  int c = 0;
 #pragma unroll 1
-  for (; c + kBunch <= a.classes; c += kBunch) visit(unpack(Bunch<kBunch>{c, kBunch}));
-  if (c < a.classes) visit(unpack(Bunch<kBunch - 1>{c, a.classes - c}));
-}
-
-template <class T, int N> DEVICE void store_bunch(T* to, const Acc (&values)[N], int count) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    if (i < count) Pack<T, 1>::round(values + i).scatter(to + i, 1);
-  }
+  for (int i = packs * kWidth + threadIdx.x; i < count; i += kThreads) to[i] = tile[i];
 }
 
 DEVICE Position position_of(const Args& a, i64 number) {
@@ -67,23 +49,37 @@ DEVICE Position position_of(const Args& a, i64 number) {
   return Position(a, offsets.of[kTarget], offsets.of[kResult], number < a.positions.count);
 }
 
+// x and y point at the row in the tile.
 template <class SoftTarget>
-DEVICE void process_row(const Args& a, const Position& at, Real* x, SoftTarget* y, double& loss_sum) {
+DEVICE void process_row(const Args& a, const Position& at, bool exists, Real* x, SoftTarget* y, double& loss_sum) {
+  const int part = threadIdx.x % kSplit;
+  Bunch<kHeld, kSplit, false> bunch = {part, (a.classes - part + kSplit - 1) / kSplit};
+  if (exists) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      const bool is_class = i < kSure || i < bunch.count;
+      bunch.x[i] = is_class ? Acc(widen(x[bunch.class_of(i)])) : -infinity<Acc>();
+      if constexpr (kSoft) bunch.y[i] = is_class ? Acc(widen(y[bunch.class_of(i)])) : 0;
+    }
+  }
   Stats stats = Stats::empty();
-  for_bunches(a, x, y, [&](const auto& bunch) { stats.add(a, at.label, bunch); });
-  const Totals totals = stats.finish(a, at, true, loss_sum);
-  if (!wants_gradient(a)) return;
-  const Gradient gradient(a, at, totals);
-  for_bunches(a, x, y, [&](auto bunch) {
-    gradient.apply(a, bunch);
-    store_bunch(x + bunch.first, bunch.x, bunch.count);
-    if constexpr (kSoft) store_bunch(y + bunch.first, bunch.y, bunch.count);
-  });
+  stats.add(a, at.label, bunch);
+  stats.merge_lanes<kSplit>();
+  const Totals totals = stats.finish(a, at, exists && part == 0, loss_sum);
+  if (!wants_gradient(a) || !exists) return;
+  Gradient(a, at, totals).apply(a, bunch);
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    if (i >= kSure && i >= bunch.count) break;
+    Pack<Real, 1>::round(bunch.x + i).scatter(x + bunch.class_of(i), 1);
+    if constexpr (kSoft) Pack<SoftTarget, 1>::round(bunch.y + i).scatter(y + bunch.class_of(i), 1);
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 cross_entropy(const __grid_constant__ Args a) {
   if (gradient_is_ready(a)) return;
+  const int my_row = threadIdx.x / kSplit;
   Real* x = reinterpret_cast<Real*>(dynamic_shared());
   Target* y = reinterpret_cast<Target*>(x + a.on_chip * a.classes);
   double loss_sum = 0;
@@ -91,14 +87,17 @@ cross_entropy(const __grid_constant__ Args a) {
     const int rows = int(smaller(i64(a.on_chip), a.positions.count - first));
     const i64 start = first * a.classes;
     // Each label is asked for one step ahead, so that its wait overlaps other work.
-    Position next = position_of(a, first + threadIdx.x);
+    Position next = position_of(a, first + my_row);
     copy_in(a.input + start, x, rows * a.classes);
     if constexpr (kSoft) copy_in(a.target + start, y, rows * a.classes);
     __syncthreads();  // the tile is in place
-    for (int row = threadIdx.x; row < rows; row += kThreads) {
+    // Lanes past the last row still take part in their warp's shuffles.
+#pragma unroll 1
+    for (int done = 0; done < rows; done += kRowsAtOnce) {
+      const int row = done + my_row;
       const Position at = next;
-      if (row + kThreads < rows) next = position_of(a, first + row + kThreads);
-      process_row(a, at, x + row * a.classes, y + row * a.classes, loss_sum);
+      if (done + kRowsAtOnce < rows) next = position_of(a, first + row + kRowsAtOnce);
+      process_row(a, at, row < rows, x + row * a.classes, y + row * a.classes, loss_sum);
     }
     __syncthreads();  // every row is done
     if (!wants_gradient(a)) continue;

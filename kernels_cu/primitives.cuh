@@ -47,6 +47,12 @@ DEVICE u32 narrow_pair(bf16, float low, float high) {
 // floats alive in twice the registers.
 DEVICE void keep_packed(u32& word) { asm volatile("" : "+r"(word)); }
 
+// A pointer moved by some bytes, hidden so that the compiler does not turn steps back into indices.
+template <class T> DEVICE T* advance(T* pointer, i64 bytes) {
+  asm("add.s64 %0, %0, %1;" : "+l"(pointer) : "l"(bytes));
+  return pointer;
+}
+
 // Accesses marked as a last use leave the cache first, which keeps it for data that is read again.
 template <class Bits> DEVICE Bits load_bits(const Bits* from, bool last_use) {
   return last_use ? __ldcs(from) : *from;

@@ -25,6 +25,8 @@ DEVICE u32 narrow_pair(bf16, float low, float high) { return bf16_bits(low) | bf
 
 DEVICE void keep_packed(u32&) {}
 
+template <class T> DEVICE T* advance(T* pointer, i64 bytes) { return reinterpret_cast<T*>(u64(pointer) + bytes); }
+
 template <class Bits> DEVICE Bits* checked(Bits* at) {
   if (u64(at) % sizeof(Bits) != 0) cupy_losses_simulator::fail("misaligned address");
   return at;
