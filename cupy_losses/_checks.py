@@ -38,12 +38,6 @@ def number(name: str, value: Any, low: float, high: float) -> float:
     return float(value)
 
 
-def flag(name: str, value: object) -> bool:
-    if value is True or value is False:
-        return value
-    raise TypeError(f"{name} must be True or False, but is {value!r}")
-
-
 def require_dtype(name: str, spec: Spec, dtypes: Collection[str], wanted: str) -> None:
     if spec.dtype not in dtypes:
         raise TypeError(f"{name} must hold {wanted}, but has dtype {spec.dtype}")

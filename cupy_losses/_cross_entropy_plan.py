@@ -7,17 +7,21 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from . import _schedules
-from ._labels import HEADER_VALUES, NO_LABELS, LabelCheck, label_rule, total_launcher
+from ._labels import NO_LABELS, LabelCheck, label_rule, total_launcher
 from ._positions import Axis, encode, merge_axes
-from .interop.op import Addresses, Options, Outputs, Queue, Specs
-from .interop.spec import FLOATS, ITEMSIZE, NUMBER, Spec, count, dense, memory_order
-from .kernels_cu.device import Device
+from .interop.op import Addresses, Options, Outputs, Specs
+from .interop.spec import FLOATS, ITEMSIZE, NUMBER, Spec, dense, memory_order
+from .kernels_cu.device import Device, Stream
 from .kernels_cu.sources import Program
+
+# From this many classes on, forward saves four values a position, which spares backward a
+# reduction. For fewer, recomputing them costs less than their traffic.
+SAVES_TOTALS_FROM = 2048
 
 _MOST_BLOCKS = 65536  # blocks loop over the rest, which bounds the sum that follows
 _PER_CALL = (
     *("input", "target", "weight", "saved", "input_grad", "target_grad"),
-    *("assumed", "losses", "upstream", "upstream_stride", "hint"),
+    *("assumed", "losses", "total", "upstream", "upstream_stride", "hint"),
 )
 
 
@@ -84,6 +88,7 @@ class CrossEntropyPlan:
         labels = NO_LABELS if soft else target
         weight_stride = weight.strides[0] if weight else 0
         self._reduced = reduced = settings.reduction != "none"
+        self._is_empty = 0 in input.shape
         self._has_number = normalizer is NUMBER
 
         heavy = soft or input.dtype == "float64"
@@ -124,7 +129,7 @@ class CrossEntropyPlan:
             deferred=settings.check == "deferred",
         )
 
-        saves_totals = count(outputs.saved[0].shape) > HEADER_VALUES
+        saves_totals = classes >= SAVES_TOTALS_FROM
         kernel = device.kernel(program, f"cross_entropy{schedule.entry_suffix}")
         class_strides = [0] * 4
         for operand in layout.reads + layout.writes:
@@ -159,46 +164,54 @@ class CrossEntropyPlan:
         self._backward = kernel.launcher(packer, blocks, threads, backward_shared)
         # After a guess the blocks will most likely exit at once, and fewer do that sooner.
         self._verify = kernel.launcher(packer, one_wave, threads, backward_shared)
-        self._total = total_launcher(device, program, blocks)
-        self._scratch_bytes = max(self._check.scratch_bytes, 8 * blocks if reduced else 0)
+        # A small grid's last block adds up the loss, which saves a launch but delays every block.
+        self._total = None
+        if reduced and blocks > limits.multiprocessors * schedule.resident:
+            self._total = total_launcher(device, program, blocks)
+        self.scratch_bytes = max(self._check.scratch_bytes, 8 * blocks if reduced else 0)
 
     def forward(
         self,
-        queue: Queue,
+        stream: Stream,
+        capturing: bool,
         inputs: Addresses,
         result: int,
-        saved: Addresses,
+        saved: int,
+        scratch: int,
         gradients: Addresses,
         assumed: float,
     ) -> None:
-        input, target, weight, normalizer = inputs
-        input_grad, target_grad = gradients[:2]
-        header, stream, denominator = saved[0], queue.stream, self._denominator
+        x, target, weight, normalizer = inputs
+        x_grad, target_grad, _, _ = gradients
+        denominator = self._denominator
         if self._has_number:
             normalizer, denominator = 0, normalizer
-        scratch = queue.scratch(self._scratch_bytes)
-        box = self._check.start(queue, target, weight, normalizer, denominator, scratch, header)
-        launch = self._one_pass if input_grad or target_grad else self._loss_only
-        losses = scratch if self._reduced else result
-        launch(stream, input, target, weight, header, input_grad, target_grad, assumed, losses, 0, 0, 0)
-        if self._reduced:
-            self._total(stream, scratch, header, result)
+        box = self._check.start(
+            stream, capturing, target, weight, normalizer, denominator, scratch, saved
+        )
+        launch = self._one_pass if x_grad or target_grad else self._loss_only
+        losses, total = (scratch, 0 if self._total else result) if self._reduced else (result, 0)
+        launch(stream, x, target, weight, saved, x_grad, target_grad, assumed, losses, total, 0, 0, 0)
+        if self._total:
+            self._total(stream, scratch, saved, result)
         if box:
             box.wait()
 
     def backward(
         self,
-        queue: Queue,
+        stream: Stream,
         inputs: Addresses,
-        saved: Addresses,
+        saved: int,
         gradients: Addresses,
         assumed: float,
         upstream: int,
         upstream_stride: int,
         hint: int,
     ) -> None:
-        if not any(gradients):  # an empty array has no address
+        x, target, weight, _ = inputs
+        x_grad, target_grad, _, _ = gradients
+        if self._is_empty or not (x_grad or target_grad):
             return
         launch = self._backward if math.isnan(assumed) else self._verify
-        arrays = (*inputs[:3], saved[0], *gradients[:2])
-        launch(queue.stream, *arrays, assumed, 0, upstream, upstream_stride, hint)
+        arrays = (x, target, weight, saved, x_grad, target_grad)
+        launch(stream, *arrays, assumed, 0, 0, upstream, upstream_stride, hint)

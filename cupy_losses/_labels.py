@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from ._positions import Axis, encode, merge_axes
 from .interop.mailbox import Mailbox, mailbox
-from .interop.op import Queue
 from .interop.spec import INTEGERS, Spec, count
-from .kernels_cu.device import Device, Launch
+from .kernels_cu.device import Device, Launch, Stream
 from .kernels_cu.sources import Program
-
-HEADER_VALUES = 4  # `Header`, in accumulators
 
 NO_LABELS = Spec((0,), (0,), "int64")
 
@@ -48,7 +45,7 @@ class LabelCheck:
         deferred: bool,
     ) -> None:
         total = count(labels.shape)
-        self._deferred = deferred or total == 0
+        self._device, self._deferred = device, deferred or total == 0
         threads = _threads(device, -(-total // 4))
         parts = 1
         if total > threads * _LABELS_PER_THREAD:
@@ -76,7 +73,8 @@ class LabelCheck:
 
     def start(
         self,
-        queue: Queue,
+        stream: Stream,
+        capturing: bool,
         labels: int,
         weight: int,
         normalizer: int,
@@ -85,8 +83,8 @@ class LabelCheck:
         header: int,
     ) -> Mailbox | None:
         """Returns the mailbox to wait on, once the main kernel is queued, unless nothing waits."""
-        deferred, stream = self._deferred or queue.capturing, queue.stream
-        box = mailbox(queue.device, deferred)
+        deferred = self._deferred or capturing
+        box = mailbox(self._device, deferred)
         values = (labels, weight, normalizer, denominator, scratch, header, box.address, box.owner)
         for launch in self._launches:
             launch(stream, *values)
@@ -100,4 +98,4 @@ def total_launcher(device: Device, program: Program, parts: int) -> Launch:
     """Sums a double from each of the main kernel's blocks; takes those, the header and the loss."""
     kernel = device.kernel(program, "total_loss")
     packer = kernel.arguments.bind({"parts": parts}, ("sums", "header", "loss"))
-    return kernel.launcher(packer, 1, _threads(device, -(-parts // 4)))
+    return kernel.launcher(packer, 1, _threads(device, parts))

@@ -187,12 +187,12 @@ def _choose_pixels(layout: Layout, limits: DeviceLimits) -> Schedule:
         split, held = min(8, most_split), 16 if layout.element_bytes <= 8 else 8
     else:
         held = _bucket(layout.classes, split)
-    packed = 4
+    packed = min(4 if split == 1 else 2, _width(layout))
     while packed > 1 and packed * held * layout.element_bytes > 192:
         packed //= 2
-    packed = min(packed, _width(layout))
+    is_light = packed * (held * layout.element_bytes + 32) <= 176 and not layout.heavy
     threads = min(max(128, 32 * split), limits.max_threads_per_block)
-    return pixels(layout, limits, threads, split, held, packed, 128)
+    return pixels(layout, limits, threads, split, held, packed, 64 if is_light else 128)
 
 
 def pixels(
@@ -242,7 +242,7 @@ def _has_no_gaps(layout: Layout) -> bool:
 def _choose_tiles(layout: Layout, limits: DeviceLimits) -> Schedule:
     split = _power_of_two(_ceil_div(layout.classes, 24))
     threads = min(128, limits.max_threads_per_block)
-    return tiles(layout, limits, threads, split, 16384, 128 if layout.heavy else 64)
+    return tiles(layout, limits, threads, split, 32768, 128 if layout.heavy else 80)
 
 
 def tiles(

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from . import _checks
-from ._cross_entropy_plan import CrossEntropyPlan, Settings, class_axis
-from ._labels import HEADER_VALUES
+from ._cross_entropy_plan import SAVES_TOTALS_FROM, CrossEntropyPlan, Settings, class_axis
 from ._positions import MAX_AXES
 from .interop.dispatch import operation
 from .interop.op import Array, Call, Op, Options, Outputs, Specs
@@ -12,10 +11,6 @@ from .interop.spec import FLOATS, ITEMSIZE, NUMBER, Spec, count, dense, memory_o
 
 MAX_CLASSES = 2**30
 _LARGEST_OPTION = 1e30  # leaves room in float32
-
-# From this many classes on, forward saves four values a position, which spares backward a
-# reduction. For fewer, recomputing them costs less than their traffic.
-_SAVES_TOTALS_FROM = 2048
 
 
 @operation
@@ -68,7 +63,20 @@ def cross_entropy(
     >>> cl.cross_entropy(np.array([[1.0, 2.0, 3.0]]), np.array([2])).round(4)
     np.float64(0.4076)
     """
-    options = (
+    if normalizer is not None:
+        if reduction != "mean":
+            raise ValueError(f"normalizer needs reduction='mean', but reduction is {reduction!r}")
+        if _checks.is_number(normalizer):
+            normalizer = _checks.number("normalizer", normalizer, 0, _LARGEST_OPTION)
+    if inplace_backward is not False and inplace_backward is not True:
+        raise TypeError(f"inplace_backward must be True or False, but is {inplace_backward!r}")
+    options = (ignore_index, reduction, label_smoothing, softcap, z_loss, class_dim, check)
+    return Call(_CROSS_ENTROPY, (input, target, weight, normalizer), options, inplace_backward)
+
+
+def _check_options(options: Options) -> Options:
+    ignore_index, reduction, label_smoothing, softcap, z_loss, class_dim, check = options
+    return (
         _checks.integer("ignore_index", ignore_index),
         _checks.one_of("reduction", reduction, _checks.REDUCTIONS),
         _checks.number("label_smoothing", label_smoothing, 0, 1),
@@ -77,13 +85,6 @@ def cross_entropy(
         _checks.integer("class_dim", class_dim),
         _checks.one_of("check", check, _checks.CHECKS),
     )
-    if normalizer is not None:
-        if reduction != "mean":
-            raise ValueError(f"normalizer needs reduction='mean', but reduction is {reduction!r}")
-        if _checks.is_number(normalizer):
-            normalizer = _checks.number("normalizer", normalizer, 0, _LARGEST_OPTION)
-    overwrite = _checks.flag("inplace_backward", inplace_backward)
-    return Call(_CROSS_ENTROPY, (input, target, weight, normalizer), options, overwrite)
 
 
 def _check_input(input: Spec, class_dim: int) -> None:
@@ -132,10 +133,10 @@ def _describe(specs: Specs, options: Options) -> Outputs:
             raise ValueError(f"normalizer must be one value, but has shape {normalizer.shape}")
 
     dtype, order = _checks.accumulator(input), memory_order(input)
-    totals = count(positions) if classes >= _SAVES_TOTALS_FROM else 0
+    totals = count(positions) if classes >= SAVES_TOTALS_FROM else 0
     return Outputs(
         result=dense(positions if settings.reduction == "none" else (), dtype),
-        saved=(dense((HEADER_VALUES + 4 * totals,), dtype),),
+        saved_bytes=4 * ITEMSIZE[dtype] * (1 + totals),  # a Header, and each position's Totals
         gradients=(
             dense(input.shape, input.dtype, order),
             dense(input.shape, target.dtype, order) if target.dtype in FLOATS else None,
@@ -150,6 +151,7 @@ _CROSS_ENTROPY = Op(
     inputs=("input", "target", "weight", "normalizer"),
     required=2,
     numbers=("normalizer",),
+    check=_check_options,
     describe=_describe,
     plan=CrossEntropyPlan,
 )

@@ -2,51 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import cache
 from typing import Any
 
 import torch
+from torch._C import _any_requires_grad, _is_tracing, _len_torch_dispatch_stack, is_grad_enabled
+from torch._C import _are_functorch_transforms_active as _transforms_are_active
+from torch._C._autograd import _top_saved_tensors_default_hooks as _saved_tensor_hooks
 from torch.autograd import forward_ad
 
-from .op import Array, Call
-from .run import Run, Wanted
+from .op import Array, Call, Op
+from .prepare import prepare
+from .runner import Wanted
 from .tape import Tape
 from .torch_backend import TORCH
-
-_transforms_are_active = torch._C._are_functorch_transforms_active
-_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 def apply(call: Call) -> Array:
     if _transforms_are_active():
         return _Transformable.apply(call._replace(inputs=(), overwrite=False), *call.inputs)[0]
-    if torch._C._len_torch_dispatch_stack():  # a tracer or a fake mode, which must see an operator
+    if _len_torch_dispatch_stack():  # a tracer or a fake mode, which must see an operator
         from . import compiled
 
         return compiled.apply(call)
     if (
-        (torch.is_grad_enabled() and torch._C._any_requires_grad(*call.inputs))
+        (is_grad_enabled() and _any_requires_grad(*call.inputs))
         # These two must not be bypassed: one refuses the op, and the other records it.
         or forward_ad._current_level >= 0
-        or torch._C._is_tracing()
+        or _is_tracing()
     ):
-        return _Eager.apply(call, *call.inputs)
-    with Run(TORCH, call) as run:
-        return run.forward()[0]
+        return _apply_eager(call, *call.inputs)
+    runner, inputs, addresses = prepare(TORCH, call)
+    return runner.forward(inputs, addresses)[0]
 
 
-def wanted_inputs(needs_grad: Sequence[bool]) -> list[int]:
-    return [index for index, needed in enumerate(needs_grad) if needed]
+@cache
+def wanted_inputs(needs_grad: tuple[bool, ...]) -> tuple[int, ...]:
+    return tuple(index for index, needed in enumerate(needs_grad) if needed)
 
 
-def check_differentiable(call: Call, gradients: Sequence[object], wanted: Wanted) -> None:
+def check_differentiable(op: Op, differentiable: Collection[int], wanted: Wanted) -> None:
     """Autograd would read a missing gradient as zero."""
     for index in wanted:
-        if gradients[index] is None:
-            name = call.op.inputs[index]
+        if index not in differentiable:
+            name = op.inputs[index]
             raise ValueError(
-                f"{name} requires grad, but {call.op.name} is not differentiable with respect to "
-                f"it: pass {name}.detach()"
+                f"{name} requires grad, but {op.name} is not differentiable with respect to it: "
+                f"pass {name}.detach()"
             )
 
 
@@ -56,45 +59,37 @@ def refuse_second_derivative(ctx: Any, *_: Any) -> Any:
     )
 
 
-def _save(ctx: Any, inputs: Sequence[Array], saved: Sequence[Array]) -> None:
-    ctx.numbers = [value if type(value) is float else None for value in inputs]
-    ctx.save_for_backward(*[None if type(value) is float else value for value in inputs], *saved)
-
-
-def _restore(ctx: Any) -> tuple[Array, ...]:
-    """The inputs, followed by the saved state."""
-    values = list(ctx.saved_tensors)
-    for index, number in enumerate(ctx.numbers):
-        if number is not None:
-            values[index] = number
-    return tuple(values)
+def _without_numbers(inputs: Sequence[Array]) -> tuple[Array, ...]:
+    return tuple(None if type(value) is float else value for value in inputs)
 
 
 class _Eager(torch.autograd.Function):
     """Without `setup_context`, which makes every call several times as costly."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, *inputs: Array) -> Array:
+    def forward(ctx: Any, call: Call, *given: Array) -> Array:
+        runner, inputs, addresses = prepare(TORCH, call)
         wanted = wanted_inputs(ctx.needs_input_grad[1:])
-        ctx.tape = tape = Tape(TORCH, call, wanted)
-        # Hooks on saved tensors (checkpointing, offloading) are there to save memory, which a
-        # gradient held until backward would undo.
-        result, saved = tape.forward(call, may_guess=_saved_tensor_hooks(True) is None)
-        check_differentiable(call, tape.gradient_specs, wanted)
-        _save(ctx, inputs, saved)
+        check_differentiable(call.op, runner.differentiable, wanted)
+        ctx.tape = tape = Tape()
+        moves = _saved_tensor_hooks(True) is not None
+        result, state = tape.forward(runner, call, inputs, addresses, wanted, moves)
+        ctx.save_for_backward(state, *(_without_numbers(given) if runner.has_numbers else given))
         return result
 
     @staticmethod
     def backward(ctx: Any, upstream: Array) -> Any:
-        tape, count = ctx.tape, len(ctx.numbers)
-        tape.check_not_spent()
+        tape = ctx.tape
+        if tape.spent:
+            raise tape.spent_error()
+        state, *inputs = ctx.saved_tensors
+        if is_grad_enabled() or _transforms_are_active():
+            return None, *_Gradient.apply(tape.backward, state, upstream, *inputs)
+        return None, *tape.backward(inputs, state, upstream)
 
-        def gradients(upstream: Array, *values: Array) -> Sequence[Array]:
-            return tape.backward(values[:count], values[count:], upstream)  # type: ignore[no-any-return]
 
-        if torch.is_grad_enabled() or _transforms_are_active():
-            return None, *_Gradient.apply(gradients, upstream, *_restore(ctx))
-        return None, *gradients(upstream, *_restore(ctx))
+# Function.apply only adds checks for torch.func, which `apply` above has made.
+_apply_eager = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]
 
 
 class _Looped(torch.autograd.Function):
@@ -115,28 +110,30 @@ class _Transformable(_Looped):
     """The form that `torch.func` needs, where the saved state is an output."""
 
     @staticmethod
-    def forward(call: Call, *inputs: Array) -> tuple[Array, ...]:
-        with Run(TORCH, call._replace(inputs=inputs)) as run:
-            result, saved, _ = run.forward()
-        return result, *saved
+    def forward(call: Call, *given: Array) -> tuple[Array, ...]:
+        runner, inputs, addresses = prepare(TORCH, call._replace(inputs=given))
+        return runner.forward(inputs, addresses)[:2]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Array, ...]) -> None:
-        ctx.call = inputs[0]
-        ctx.mark_non_differentiable(*output[1:])
-        _save(ctx, inputs[1:], output[1:])
+        call, *given = inputs
+        ctx.call = call._replace(inputs=[v if type(v) is float else None for v in given])
+        ctx.mark_non_differentiable(output[1])
+        ctx.save_for_backward(output[1], *_without_numbers(given))
 
     @staticmethod
-    def backward(ctx: Any, upstream: Array, *_: Array) -> Any:
-        call, count = ctx.call, len(ctx.numbers)
-        wanted = wanted_inputs(ctx.needs_input_grad[1:])
+    def backward(ctx: Any, upstream: Array, _: Array) -> Any:
+        call, wanted = ctx.call, wanted_inputs(ctx.needs_input_grad[1:])
 
-        def gradients(upstream: Array, *values: Array) -> Sequence[Array]:
-            with Run(TORCH, call._replace(inputs=values[:count])) as run:
-                check_differentiable(call, run.prepared.outputs.gradients, wanted)
-                return run.backward([v.contiguous() for v in values[count:]], upstream, wanted)
+        def gradients(tensors: Sequence[Array], state: Array, upstream: Array) -> Sequence[Array]:
+            given = [n if t is None else t for t, n in zip(tensors, call.inputs, strict=True)]
+            runner, inputs, addresses = prepare(TORCH, call._replace(inputs=tuple(given)))
+            check_differentiable(call.op, runner.differentiable, wanted)
+            # Under vmap the state is a row of a stack, and only a copy is aligned.
+            return runner.backward(inputs, addresses, state.clone(), upstream, wanted)
 
-        return None, *_Gradient.apply(gradients, upstream, *_restore(ctx))
+        state, *tensors = ctx.saved_tensors
+        return None, *_Gradient.apply(gradients, state, upstream, *tensors)
 
 
 class _Gradient(_Looped):
@@ -147,8 +144,10 @@ class _Gradient(_Looped):
     """
 
     @staticmethod
-    def forward(gradients: Callable[..., Sequence[Array]], *values: Array) -> tuple[Array, ...]:
-        return tuple(gradients(*values))
+    def forward(
+        gradients: Callable[..., Sequence[Array]], state: Array, upstream: Array, *inputs: Array
+    ) -> tuple[Array, ...]:
+        return tuple(gradients(inputs, state, upstream))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ..kernels_cu.device import Stream
-from .op import Array, Queue
+from .op import Array
 from .spec import Spec
 
 HOST = -1  # in place of a GPU's index
@@ -18,40 +18,40 @@ def library_of(kind: type) -> str:
     return f"{kind.__module__.partition('.')[0]}.{kind.__name__}".removeprefix("builtins.")
 
 
+def place_name(place: int) -> str:
+    return "the CPU" if place == HOST else f"cuda:{place}"
+
+
 class Backend(ABC):
     array_type: type
+    address: Callable[[Array], int]
 
-    def adopt(self, value: Array) -> Array:
-        """An array that kernels can address, with the same values. Anything else is left alone."""
-        return value
+    retain: Callable[[Stream, bool, Sequence[Array], Sequence[Array]], None] | None = None
+    """For a library that would reuse memory too soon. Called after the launches with the stream,
+    whether it is capturing, the arrays read and the arrays made."""
+
+    def adopt(self, values: tuple[Array, ...]) -> tuple[Array, ...]:
+        """Turns arrays into ones that kernels can address, and leaves anything else alone."""
+        return values
 
     @abstractmethod
-    def inspect(self, array: Array) -> tuple[int, Hashable]:
-        """An array's address, and everything else about it that `describe` needs."""
+    def traits(self, array: Array) -> Hashable:
+        """All that `describe` needs, as cheaply as the library gives it."""
 
     @abstractmethod
     def describe(self, name: str, traits: Any) -> tuple[Spec, int]:
         """The spec and the place (HOST or a GPU's index), or an error for an unusable array."""
 
     @abstractmethod
-    def address(self, array: Array) -> int: ...
-
-    @abstractmethod
     def allocator(self, spec: Spec, place: int) -> Callable[[], Array]:
         """Allocates arrays of a dense spec, aligned to 16 bytes, on the current stream."""
 
     @abstractmethod
-    def scratch(self, size: int, place: int) -> tuple[object, int]:
-        """An owner of `size` bytes, and their address."""
+    def stream_getter(self, place: int) -> Callable[[], Stream]:
+        """Returns the caller's current stream."""
 
-    @abstractmethod
-    def stream(self, place: int) -> Stream: ...
-
-    @abstractmethod
-    def scalar(self, value: float, dtype: str, place: int) -> Array: ...
-
-    @abstractmethod
-    def contiguous(self, array: Array, dtype: str) -> Array: ...
+    def fill(self, array: Array, values: Array | float) -> None:
+        array[...] = values
 
     def is_writable(self, array: Array) -> bool:
         return True
@@ -59,8 +59,3 @@ class Backend(ABC):
     def overwritten(self, array: Array) -> Array:
         """Notes that an input now holds its gradient, and returns it as that."""
         return array
-
-    def retain(  # noqa: B027
-        self, queue: Queue, read: Sequence[object], made: Sequence[object]
-    ) -> None:
-        """Called after the launches, to keep memory that the library would reuse too soon."""

@@ -13,8 +13,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from .autograd import check_differentiable, refuse_second_derivative, wanted_inputs
 from .op import OPS, Array, Call, Outputs
-from .prepare import check_not_an_array
-from .run import Run
+from .prepare import check_not_an_array, prepare
 from .spec import Spec
 from .torch_backend import TORCH, spec_of
 
@@ -32,8 +31,8 @@ def apply(call: Call) -> Array:
             check_not_an_array(call.op, index, type(value), Tensor)
             continue
         given.append(index)
-    options = [guard_scalar(v) if isinstance(v, int | float) else v for v in call.options]
-    return forward(_encode(call.op.name, tuple(given), tuple(options)), tensors)[0]
+    options = tuple(guard_scalar(v) if isinstance(v, int | float) else v for v in call.options)
+    return forward(_encode(call.op.name, tuple(given), call.op.check(options)), tensors)[0]
 
 
 @torch.compiler.assume_constant_result
@@ -64,52 +63,50 @@ def _fake(like: Tensor, spec: Spec | None) -> Tensor:
 
 
 @torch.library.custom_op("cupy_losses::forward", mutates_args=())
-def forward(call: str, tensors: list[Tensor]) -> list[Tensor]:
-    """The result, followed by the saved state."""
-    with Run(TORCH, _decode(call, tensors)[0]) as run:
-        result, saved, _ = run.forward()
-    return [result, *saved]
+def forward(call: str, tensors: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """The result and the saved state."""
+    runner, inputs, addresses = prepare(TORCH, _decode(call, tensors)[0])
+    result, state, _ = runner.forward(inputs, addresses)
+    return result, state.resize_(runner.outputs.saved_bytes)  # without the scratch
 
 
 @torch.library.custom_op("cupy_losses::backward", mutates_args=())
 def backward(
-    call: str, tensors: list[Tensor], saved: list[Tensor], upstream: Tensor, wanted: list[int]
+    call: str, tensors: list[Tensor], state: Tensor, upstream: Tensor, wanted: list[int]
 ) -> list[Tensor]:
     """The gradients of the inputs `wanted`."""
-    with Run(TORCH, _decode(call, tensors)[0]) as run:
-        gradients: list[Any] = run.backward(saved, upstream, wanted)
+    runner, inputs, addresses = prepare(TORCH, _decode(call, tensors)[0])
+    gradients: list[Any] = runner.backward(inputs, addresses, state, upstream, wanted)
     return [gradients[index] for index in wanted]
 
 
 @forward.register_fake
-def _(call: str, tensors: list[Tensor]) -> list[Tensor]:
+def _(call: str, tensors: list[Tensor]) -> tuple[Tensor, Tensor]:
     outputs = _describe(_decode(call, tensors)[0])
-    return [_fake(tensors[0], spec) for spec in (outputs.result, *outputs.saved)]
+    state = tensors[0].new_empty((outputs.saved_bytes,), dtype=torch.uint8)
+    return _fake(tensors[0], outputs.result), state
 
 
 @backward.register_fake
 def _(
-    call: str, tensors: list[Tensor], saved: list[Tensor], upstream: Tensor, wanted: list[int]
+    call: str, tensors: list[Tensor], state: Tensor, upstream: Tensor, wanted: list[int]
 ) -> list[Tensor]:
     gradients = _describe(_decode(call, tensors)[0]).gradients
     return [_fake(tensors[0], gradients[index]) for index in wanted]
 
 
-def _setup_context(ctx: Any, inputs: tuple[str, list[Tensor]], output: list[Tensor]) -> None:
+def _setup_context(ctx: Any, inputs: tuple[str, list[Tensor]], output: Sequence[Tensor]) -> None:
     ctx.call, tensors = inputs
     call, ctx.given = _decode(ctx.call, tensors)
-    ctx.wanted = wanted_inputs([t is not None and t.requires_grad for t in call.inputs])
-    check_differentiable(call, _describe(call).gradients, ctx.wanted)
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*tensors, *output[1:])
+    ctx.wanted = wanted_inputs(tuple(t is not None and t.requires_grad for t in call.inputs))
+    differentiable = [index for index, spec in enumerate(_describe(call).gradients) if spec]
+    check_differentiable(call.op, differentiable, ctx.wanted)
+    ctx.save_for_backward(output[1], *tensors)
 
 
-def _backward(ctx: Any, upstream: list[Tensor]) -> tuple[None, list[Tensor | None]]:
-    values, count = list(ctx.saved_tensors), len(ctx.given)
-    if upstream[0] is None:
-        return None, [None] * count
-    gradients = backward(ctx.call, values[:count], values[count:], upstream[0], ctx.wanted)
+def _backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[None, list[Tensor | None]]:
+    state, *tensors = ctx.saved_tensors
+    gradients = backward(ctx.call, tensors, state, upstream, list(ctx.wanted))
     by_input = dict(zip(ctx.wanted, gradients, strict=True))
     return None, [by_input.get(index) for index in ctx.given]
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,16 +14,29 @@ from ..kernels_cu.device import Stream
 from ..kernels_cu.gpu import cupy
 from .backend import Backend
 from .numpy_backend import element_strides
-from .op import Array, Queue
+from .op import Array
 from .spec import Spec, count, dense
+
+
+def keep_for_graph(
+    stream: Stream, capturing: bool, read: Sequence[Array], made: Sequence[Array]
+) -> None:
+    """CuPy's pool does not know that a graph uses its memory again on every replay. So all that a
+    captured call touches lives for as long as any array that it made."""
+    if capturing:
+        memory = [each.data for each in (*read, *made) if isinstance(each, cupy.ndarray)]
+        for each in made:
+            if each is not None:
+                weakref.finalize(each, len, memory)
 
 
 class CupyBackend(Backend):
     array_type = cupy.ndarray
+    address = attrgetter("data.ptr")
+    retain = staticmethod(keep_for_graph)
 
-    def inspect(self, array: Array) -> tuple[int, Hashable]:
-        data = array.data
-        return data.ptr, (array.shape, array.strides, array.dtype, data.device_id)
+    def traits(self, array: Array) -> Hashable:
+        return array.shape, array.strides, array.dtype, array.data.device_id
 
     def describe(self, name: str, traits: Any) -> tuple[Spec, int]:
         shape, strides, dtype, place = traits
@@ -29,41 +44,16 @@ class CupyBackend(Backend):
             raise ValueError(f"the strides {strides} of {name} are not whole {dtype} elements")
         return Spec(shape, element_strides(strides, dtype), dtype.name), place
 
-    def address(self, array: Array) -> int:
-        address: int = array.data.ptr
-        return address
-
     def allocator(self, spec: Spec, place: int) -> Callable[[], Array]:
         shape, dtype = spec.shape, np.dtype(spec.dtype)
         if spec == dense(shape, spec.dtype) or not count(shape):
-            return lambda: cupy.ndarray(shape, dtype)
+            return partial(cupy.ndarray, shape, dtype)
         strides = tuple(stride * dtype.itemsize for stride in spec.strides)
         size = count(shape) * dtype.itemsize
         return lambda: cupy.ndarray(shape, dtype, cupy.cuda.alloc(size), strides)
 
-    def scratch(self, size: int, place: int) -> tuple[object, int]:
-        block = cupy.cuda.alloc(size)
-        return block, block.ptr
-
-    def stream(self, place: int) -> Stream:
-        return cupy.cuda.get_current_stream()
-
-    def scalar(self, value: float, dtype: str, place: int) -> Array:
-        return cupy.full((), value, dtype)
-
-    def contiguous(self, array: Array, dtype: str) -> Array:
-        return array.astype(dtype, order="C", copy=False)
-
-    def retain(
-        self, queue: Queue, read: Sequence[object], made: Sequence[object]
-    ) -> None:
-        # CuPy's pool does not know that a graph will use this memory again on every replay. So all
-        # of it lives for as long as any array that this call made.
-        if queue.capturing:
-            memory = [getattr(each, "data", each) for each in (*read, *made)]
-            for each in made:
-                if isinstance(each, cupy.ndarray):
-                    weakref.finalize(each, len, memory)
+    def stream_getter(self, place: int) -> Callable[[], Stream]:
+        return partial(cupy.cuda.get_current_stream, place)
 
 
 CUPY = CupyBackend()

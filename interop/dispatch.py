@@ -14,7 +14,7 @@ import numpy as np
 from .backend import Backend, library_of
 from .numpy_backend import NUMPY
 from .op import Array, Call
-from .run import Run
+from .prepare import prepare
 
 P = ParamSpec("P")
 
@@ -23,20 +23,20 @@ binders: WeakKeyDictionary[Callable[..., Array], Callable[..., Call]] = WeakKeyD
 
 
 def operation(bind: Callable[P, Call]) -> Callable[P, Array]:
-    """Decorates a function that checks an op's options and returns its Call."""
+    """Decorates a function that returns an op's Call."""
 
     @functools.wraps(bind)
     def function(*args: P.args, **kwargs: P.kwargs) -> Array:
         call = bind(*args, **kwargs)
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(call.inputs[0], torch.Tensor):
-            if torch.compiler.is_compiling():
+            if torch.compiler.is_dynamo_compiling():
                 from .compiled import apply
 
                 return apply(call)
             return _autograd()(call)
-        with Run(backend_for(call), call) as run:
-            return run.forward()[0]
+        runner, inputs, addresses = prepare(backend_for(call), call)
+        return runner.forward(inputs, addresses)[0]
 
     signature = inspect.signature(bind).replace(return_annotation="Array")
     function.__signature__ = signature  # type: ignore[attr-defined]

@@ -8,9 +8,10 @@ from functools import cache
 
 import numpy as np
 
+from ..kernels_cu.device import Stream
 from .backend import Backend
 from .numpy_backend import NumpyBackend
-from .op import Array, Queue
+from .op import Array
 
 _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13  # DLDeviceType
 
@@ -39,8 +40,9 @@ class _Borrowing(Backend):
     def __init__(self, foreign_type: type) -> None:
         self.foreign_type = foreign_type
 
-    def adopt(self, value: Array) -> Array:
-        return super().adopt(_view(value) if isinstance(value, self.foreign_type) else value)
+    def adopt(self, values: tuple[Array, ...]) -> tuple[Array, ...]:
+        views = (_view(v) if isinstance(v, self.foreign_type) else v for v in values)
+        return super().adopt(tuple(views))
 
     def is_writable(self, array: Array) -> bool:
         return False  # its owner may take it for immutable
@@ -56,20 +58,23 @@ def _on_host(foreign_type: type) -> Backend:
 
 @cache
 def _on_gpu(foreign_type: type) -> Backend:
-    from .cupy_backend import CupyBackend, cupy
+    from ..kernels_cu.gpu import cupy
+    from .cupy_backend import CupyBackend, keep_for_graph
 
     waiter = ThreadPoolExecutor(1, "cupy_losses")
 
+    def keep_until_read(
+        stream: Stream, capturing: bool, read: Sequence[Array], made: Sequence[Array]
+    ) -> None:
+        # The owner does not know of our stream, and would reuse an array as soon as it is dropped.
+        # Another thread holds on to the inputs until the kernels have read them.
+        keep_for_graph(stream, capturing, read, made)
+        if not capturing:
+            done = cupy.cuda.Event(block=True, disable_timing=True)
+            done.record(stream)
+            waiter.submit(lambda _: done.synchronize(), read)
+
     class BorrowingCupy(_Borrowing, CupyBackend):
-        def retain(
-            self, queue: Queue, read: Sequence[object], made: Sequence[object]
-        ) -> None:
-            super().retain(queue, read, made)
-            # The owner does not know of our stream, and would reuse an array as soon as it is
-            # dropped. Another thread holds on to the inputs until the kernels have read them.
-            if not queue.capturing:
-                done = cupy.cuda.Event(block=True, disable_timing=True)
-                done.record(queue.stream)
-                waiter.submit(lambda _: done.synchronize(), read)
+        retain = staticmethod(keep_until_read)
 
     return BorrowingCupy(foreign_type)

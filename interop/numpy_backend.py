@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -17,16 +18,21 @@ def element_strides(strides: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int
     return tuple(stride // (dtype.itemsize or 1) for stride in strides)
 
 
+def _native(value: Array) -> Array:
+    if isinstance(value, np.ndarray | np.generic) and not np.ma.is_masked(value):
+        return np.require(value, value.dtype.newbyteorder("="), "AE")
+    return value
+
+
 class NumpyBackend(Backend):
     array_type = np.ndarray
+    address = attrgetter("ctypes.data")
 
-    def adopt(self, value: Array) -> Array:
-        if isinstance(value, np.ndarray | np.generic) and not np.ma.is_masked(value):
-            return np.require(value, value.dtype.newbyteorder("="), "AE")
-        return value
+    def adopt(self, values: tuple[Array, ...]) -> tuple[Array, ...]:
+        return tuple(map(_native, values))
 
-    def inspect(self, array: Array) -> tuple[int, Hashable]:
-        return array.ctypes.data, (array.shape, array.strides, array.dtype, np.ma.is_masked(array))
+    def traits(self, array: Array) -> Hashable:
+        return array.shape, array.strides, array.dtype, np.ma.is_masked(array)
 
     def describe(self, name: str, traits: Any) -> tuple[Spec, int]:
         shape, strides, dtype, masked = traits
@@ -34,34 +40,17 @@ class NumpyBackend(Backend):
             raise TypeError(f"{name} is a masked array, whose mask would be lost: fill it first")
         return Spec(shape, element_strides(strides, dtype), dtype.name), HOST
 
-    def address(self, array: Array) -> int:
-        return int(array.ctypes.data)
-
     def allocator(self, spec: Spec, place: int) -> Callable[[], Array]:
         dtype = np.dtype(spec.dtype)
         strides = tuple(stride * dtype.itemsize for stride in spec.strides)
-        size = count(spec.shape) * dtype.itemsize
-        return lambda: np.ndarray(spec.shape, dtype, _aligned_bytes(size), strides=strides)
+        size = max(count(spec.shape) * dtype.itemsize, 16)  # malloc aligns these to 16 bytes
+        return lambda: np.ndarray(spec.shape, dtype, np.empty(size, np.uint8), strides=strides)
 
-    def scratch(self, size: int, place: int) -> tuple[object, int]:
-        block = _aligned_bytes(size)
-        return block, block.ctypes.data
-
-    def stream(self, place: int) -> Stream:
-        return None
-
-    def scalar(self, value: float, dtype: str, place: int) -> Array:
-        return np.array(value, dtype)
-
-    def contiguous(self, array: Array, dtype: str) -> Array:
-        return np.asarray(array, dtype, order="C")
+    def stream_getter(self, place: int) -> Callable[[], Stream]:
+        return lambda: None
 
     def is_writable(self, array: Array) -> bool:
         return bool(array.flags.writeable)
-
-
-def _aligned_bytes(size: int) -> Array:
-    return np.empty(max(size, 16), np.uint8)  # malloc aligns blocks of 16 bytes or more to 16
 
 
 NUMPY = NumpyBackend()

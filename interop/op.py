@@ -11,29 +11,21 @@ from .spec import Spec
 
 Array = Any
 Specs = tuple[Spec | None, ...]  # one for each input; None where it was left out
-Options = tuple[bool | int | float | str | None, ...]
+Options = tuple[Any, ...]
 Addresses = Sequence[Any]  # 0 for no array; an input given as a number is that float
 
 
 class Outputs(NamedTuple):
     result: Spec
-    saved: tuple[Spec, ...]  # written in full by forward, read by backward
+    saved_bytes: int  # written in full by forward, read by backward
     gradients: Specs  # None for an input that has none
-
-
-class Queue(Protocol):
-    """Where a plan's launches go."""
-
-    device: Device
-    stream: Stream
-    capturing: bool
-
-    def scratch(self, size: int) -> int:
-        """The address of `size` bytes that last until the launches of this call have run."""
 
 
 class Plan(Protocol):
     """The launches of an op, for one device and one set of shapes, strides and options."""
+
+    scratch_bytes: int
+    """What forward needs besides the saved state."""
 
     one_pass: Hashable | None
     """None unless forward can also write the gradients. Plans with equal values share a guess of
@@ -41,10 +33,12 @@ class Plan(Protocol):
 
     def forward(
         self,
-        queue: Queue,
+        stream: Stream,
+        capturing: bool,
         inputs: Addresses,
         result: int,
-        saved: Addresses,
+        saved: int,
+        scratch: int,
         gradients: Addresses,
         assumed: float,
     ) -> None:
@@ -52,9 +46,9 @@ class Plan(Protocol):
 
     def backward(
         self,
-        queue: Queue,
+        stream: Stream,
         inputs: Addresses,
-        saved: Addresses,
+        saved: int,
         gradients: Addresses,
         assumed: float,
         upstream: int,
@@ -63,8 +57,8 @@ class Plan(Protocol):
     ) -> None:
         """Writes `gradients`, unless they already hold those for `assumed` and that is `upstream`.
 
-        `upstream` is C-contiguous (stride 1) or one value (stride 0). `hint`, unless it is 0, is a
-        double in host memory that receives a scalar upstream value.
+        `assumed` is NaN if they hold nothing. `upstream` is C-contiguous (stride 1) or one value
+        (stride 0). `hint`, unless 0, is a double in host memory that receives a scalar upstream.
         """
 
 
@@ -77,6 +71,7 @@ class Op:
     inputs: tuple[str, ...]
     required: int  # how many of the leading inputs cannot be None
     numbers: tuple[str, ...]  # inputs that may be a Python float
+    check: Callable[[Options], Options]  # returns them as plain numbers, strings and None
     describe: Callable[[Specs, Options], Outputs]  # also checks shapes and types
     plan: Callable[[Device, Specs, Options, Outputs], Plan]
 
@@ -87,5 +82,5 @@ class Op:
 class Call(NamedTuple):
     op: Op
     inputs: tuple[Array, ...]
-    options: Options
+    options: Options  # as the caller gave them
     overwrite: bool = False  # backward may write the first input's gradient over that input

@@ -1,54 +1,54 @@
-"""Everything about a call that its data does not change, checked once and cached."""
+"""Checks a call's arrays and options, once for each combination of all but their data."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..kernels_cu import simulator
 from ..kernels_cu.device import Device
-from .backend import HOST, Backend, library_of
-from .guess import Guess, guess_for
-from .op import Array, Call, Op, Options, Outputs, Plan, Specs
-from .spec import ITEMSIZE, NUMBER, Spec, byte_range, may_overlap_itself
+from .backend import HOST, Backend, library_of, place_name
+from .op import Array, Call, Op, Options, Specs
+from .runner import Runner
+from .spec import ITEMSIZE, NUMBER, Spec, byte_range, count, may_overlap_itself
 
-Allocate = Callable[[], Array]
-
-
-class Prepared(NamedTuple):
-    device: Device
-    place: int
-    specs: Specs
-    outputs: Outputs
-    plan: Plan
-    overwrites: bool
-    guess: Guess | None
-    new_result: Allocate
-    new_saved: tuple[Allocate, ...]
-    new_gradients: tuple[Allocate | None, ...]
+_NO_MEMORY = -1  # in place of a misalignment
 
 
-def prepare(backend: Backend, call: Call) -> tuple[Prepared, list[Array], list[Any]]:
-    """Also returns the inputs as the kernels read them, and their addresses."""
-    inputs, addresses = [], []
-    key: list[Hashable] = []
-    for value in call.inputs:
-        if value is not None:
-            value = backend.adopt(value)
-        inputs.append(value)
+def prepare(backend: Backend, call: Call) -> tuple[Runner, tuple[Array, ...], list[Any]]:
+    """The call's runner, its inputs as the kernels read them, and their addresses."""
+    op, inputs, options, overwrite = call
+    inputs = backend.adopt(inputs)
+    addresses: list[Any] = []
+    traits: list[Hashable] = []
+    for value in inputs:
         if isinstance(value, backend.array_type):
-            address, traits = backend.inspect(value)
+            try:
+                address = backend.address(value)
+                traits.append((backend.traits(value), address & 15 if address else _NO_MEMORY))
+            except RuntimeError as error:
+                raise _not_dense(op.inputs[len(addresses)]) from error
             addresses.append(address)
-            key.append((traits, address & 15))
         else:
+            traits.append(type(value))
             addresses.append(0 if value is None else value)
-            key.append(type(value))
-    lookup = (backend, call.op, tuple(key), call.options, simulator.current)
-    prepared = _prepare(*lookup, False)
-    if call.overwrite and backend.is_writable(inputs[0]) and _is_apart(prepared.specs, addresses):
-        prepared = _prepare(*lookup, True)
-    return prepared, inputs, addresses
+    key = (backend, op, tuple(traits), options, simulator.current)
+    try:
+        runner = _runner(*key, False)
+    except TypeError:
+        op.check(options)  # names an option that cannot be hashed
+        raise
+    if overwrite and backend.is_writable(inputs[0]) and _is_apart(runner.specs, addresses):
+        runner = _runner(*key, True)
+    return runner, inputs, addresses
+
+
+def _not_dense(name: str) -> TypeError:
+    return TypeError(
+        f"{name} must be a plain dense array, but has no strided memory of its own: it is sparse, "
+        f"nested or a wrapper"
+    )
 
 
 def _is_apart(specs: Specs, addresses: list[Any]) -> bool:
@@ -70,34 +70,32 @@ def check_not_an_array(op: Op, index: int, kind: type, array_type: type) -> Spec
     if kind is float and name in op.numbers:
         return NUMBER
     raise TypeError(
-        f"{name} must be a {library_of(array_type)}, as {op.inputs[0]} is, but is "
+        f"{name} must be a {library_of(array_type)}, like {op.inputs[0]}, but is "
         f"{library_of(kind)}: all arrays must be of one library and on one device"
     )
 
 
-def place_name(place: int) -> str:
-    return "the CPU" if place == HOST else f"cuda:{place}"
-
-
 @lru_cache(maxsize=1024)
-def _prepare(
+def _runner(
     backend: Backend,
     op: Op,
-    key: tuple[Any, ...],
+    traits: tuple[Any, ...],
     options: Options,
     simulated: Device,
     overwrites: bool,
-) -> Prepared:
+) -> Runner:
+    options = op.check(options)
     specs: list[Spec | None] = []
     places = []
-    for index, (name, entry) in enumerate(zip(op.inputs, key, strict=True)):
+    for index, (name, entry) in enumerate(zip(op.inputs, traits, strict=True)):
         if isinstance(entry, type):
             specs.append(check_not_an_array(op, index, entry, backend.array_type))
             continue
-        traits, misalignment = entry
-        spec, place = backend.describe(name, traits)
+        (spec, place), misalignment = backend.describe(name, entry[0]), max(entry[1], 0)
+        if entry[1] == _NO_MEMORY and count(spec.shape):
+            raise _not_dense(name)
         if misalignment % ITEMSIZE.get(spec.dtype, 1):
-            raise ValueError(f"{name} starts in the middle of a {spec.dtype} element: copy it first")
+            raise ValueError(f"{name} starts in the middle of a {spec.dtype} element: copy it")
         specs.append(spec._replace(misalignment=misalignment))
         places.append(place)
         if place != places[0]:
@@ -105,28 +103,8 @@ def _prepare(
                 f"{name} is on {place_name(place)} but {op.inputs[0]} is on "
                 f"{place_name(places[0])}: all arrays must be on one device"
             )
-
-    outputs = op.describe(tuple(specs), options)
-    new_gradients = tuple(spec and backend.allocator(spec, place) for spec in outputs.gradients)
-    if overwrites:
-        outputs = outputs._replace(gradients=(specs[0], *outputs.gradients[1:]))
     if place == HOST:
-        device = simulated
-    else:
-        from ..kernels_cu.gpu import gpu
+        return Runner(backend, simulated, place, op, tuple(specs), options, overwrites)
+    from ..kernels_cu.gpu import gpu
 
-        device = gpu(place)
-    plan = op.plan(device, tuple(specs), options, outputs)
-    guesses = plan.one_pass is not None and not overwrites
-    return Prepared(
-        device,
-        place,
-        tuple(specs),
-        outputs,
-        plan,
-        overwrites,
-        guess_for(device, (op, plan.one_pass)) if guesses else None,
-        backend.allocator(outputs.result, place),
-        tuple(backend.allocator(spec, place) for spec in outputs.saved),
-        new_gradients,
-    )
+    return Runner(backend, gpu(place), place, op, tuple(specs), options, overwrites)

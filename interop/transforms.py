@@ -9,7 +9,8 @@ from typing import Any
 
 from .dispatch import backend_for, binders
 from .op import Array, Call, Op
-from .run import Gradients, Run
+from .prepare import prepare
+from .runner import Gradients
 from .tape import Tape
 
 
@@ -56,12 +57,15 @@ def vjp(
     bind = _binder(op)
     call = bind(*args, **kwargs)
     chosen, wanted = _inputs_at(bind, call.op, len(args), range(len(args)))
-    tape = Tape(backend_for(call), call, wanted)
-    result, saved = tape.forward(call)
+    runner, inputs, addresses = prepare(backend_for(call), call)
+    wanted = tuple(runner.differentiable.intersection(wanted))
+    tape = Tape()
+    result, state = tape.forward(runner, call, inputs, addresses, wanted)
 
     def pullback(upstream: Array) -> tuple[Array | None, ...]:
-        tape.check_not_spent()
-        return _select(tape.backward(call.inputs, saved, upstream), chosen)
+        if tape.spent:
+            raise tape.spent_error()
+        return _select(tape.backward(inputs, state, upstream), chosen)
 
     return result, pullback
 
@@ -88,17 +92,15 @@ def value_and_grad(
     def with_gradient(*args: Any, **kwargs: Any) -> tuple[Array, Any]:
         call = bind(*args, **kwargs)
         chosen, wanted = _inputs_at(bind, call.op, len(args), positions)
-        with Run(backend_for(call), call) as run:
-            if shape := run.prepared.outputs.result.shape:
-                raise ValueError(
-                    f"value_and_grad needs a scalar, but {call.op.name} returns shape {shape} "
-                    f"here: choose another reduction, or use vjp"
-                )
-            if run.prepared.guess:
-                result, _, gradients = run.forward(wanted, 1.0)
-            else:
-                result, saved, _ = run.forward()
-                gradients = run.backward(saved, 1.0, wanted)
+        runner, inputs, addresses = prepare(backend_for(call), call)
+        wanted = tuple(runner.differentiable.intersection(wanted))
+        if shape := runner.outputs.result.shape:
+            raise ValueError(
+                f"value_and_grad needs a scalar, but {call.op.name} returns shape {shape} here: "
+                f"choose another reduction, or use vjp"
+            )
+        result, state, early = runner.forward(inputs, addresses, wanted if runner.guess else (), 1.0)
+        gradients = early[0] if early else runner.backward(inputs, addresses, state, 1.0, wanted)
         selected = _select(gradients, chosen)
         return result, selected if several else selected[0]
 

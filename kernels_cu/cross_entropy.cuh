@@ -44,6 +44,7 @@ struct Args {
   Target* target_grad;  // null if not wanted
   Acc assumed;          // the upstream value that forward writes, or wrote, the gradient for
   void* losses;         // forward only: a double for each block, or an Acc for each position
+  Acc* total;           // forward only: the reduced loss, if this kernel is to finish it
   const Acc* upstream;  // backward only
   i64 upstream_stride;  // 0 or 1
   double* hint;         // backward only: where the host learns the upstream value
@@ -108,6 +109,7 @@ template <int N> struct Piece : Choose<kSoft, SoftPart<N>, NoPack> {
 // kRare says that few of a position's bunches hold its label, so that a branch pays.
 template <int N, int kStep, bool kRare> struct Bunch {
   static constexpr int kSize = N;
+  static constexpr bool kRarelyLabelled = kRare;
   int first, count;
   Acc x[N], y[N];
 
@@ -135,12 +137,11 @@ struct Position {
 
   DEVICE Position() {}
   DEVICE Position(const Args& a, i64 target_offset, i64 result_offset, bool exists) : index(result_offset) {
-    const Header header = *a.saved;
     if constexpr (kSoft) label = a.classes > 0 ? 0 : kIgnored;
     else label = classify(reinterpret_cast<const Label*>(a.target)[target_offset], a.rule);
-    if (header.spoiled != 0) label = kBad;
+    if (a.saved->spoiled != 0) label = kBad;
     if (!exists) label = kIgnored;
-    scale = (a.upstream ? a.upstream[index * a.upstream_stride] : a.assumed) * header.inverse;
+    scale = (a.upstream ? a.upstream[index * a.upstream_stride] : a.assumed) * a.saved->inverse;
   }
 
   DEVICE bool kept() const { return label >= 0; }
@@ -192,25 +193,31 @@ template <class S> struct StatsOf {
       top = maximum(top, z[i]);
     }
     raise_max(top);
-    S more = {};
+    if constexpr (kSpread) {
+      SpreadSums more = {};
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      e[i] = exponential(z[i] - max);
-      if (kSoft && z[i] == max) sums.apart += 1, e[i] = 0;
-      if constexpr (kSpread) {
+      for (int i = 0; i < N; ++i) {
         const Acc mass = i < bunch.count ? spread_mass(a, bunch.class_of(i), bunch.y[i]) : 0;
         more.mass += mass;
         if (mass != 0) more.gap += mass * (max - z[i]);  // no mass on a masked class adds nothing
       }
+      sums.mass += more.mass, sums.gap += more.gap;
     }
+    // The label's class leaves the sum. Masking z needs fewer registers; masking e lets the
+    // gradient reuse the exponentials, where a thread holds all of a position at once.
     bunch.find(label, [&](int i, bool found) {
       sums.apart = found ? z[i] : sums.apart;
-      e[i] = found ? 0 : e[i];
+      if (AnyBunch::kRarelyLabelled && found) z[i] = -infinity<Acc>();
     });
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      e[i] = exponential(z[i] - max);
+      if (kSoft && z[i] == max) sums.apart += 1, e[i] = 0;
+    }
+    if constexpr (!AnyBunch::kRarelyLabelled) bunch.find(label, [&](int i, bool found) { e[i] = found ? 0 : e[i]; });
 #pragma unroll
     for (int i = 1; i < N; ++i) e[0] += e[i];
     sums.others += e[0];
-    if constexpr (kSpread) sums.mass += more.mass, sums.gap += more.gap;
   }
 
   DEVICE void merge(StatsOf other) {
@@ -298,9 +305,9 @@ struct Gradient {
   }
 };
 
-// Ends forward: the block's share of a reduced loss goes to total_loss.
+// Ends forward, with each thread's share of a reduced loss.
 template <bool kOnlyFirstThread> DEVICE void store_block_loss(const Args& a, double loss_sum) {
   if (a.upstream || !a.reduced) return;
   if constexpr (!kOnlyFirstThread) loss_sum = block_reduce(loss_sum, 0.0, Sum());
-  if (threadIdx.x == 0) static_cast<double*>(a.losses)[blockIdx.x] = loss_sum;
+  if (threadIdx.x < 32) publish_block_loss(loss_sum, static_cast<double*>(a.losses), a.saved, a.total);
 }

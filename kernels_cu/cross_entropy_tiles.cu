@@ -11,22 +11,10 @@
 constexpr int kRowsAtOnce = kThreads / kSplit;
 
 template <class T> DEVICE void copy_in(const T* from, T* tile, int count) {
-  constexpr int kWidth = 16 / sizeof(T), kInFlight = 4;
-  using Wide = Pack<T, kWidth>;
-  const int packs = Wide::is_aligned(from) ? count / kWidth : 0;
-#pragma unroll 1
-  for (int first = threadIdx.x; first < packs; first += kInFlight * kThreads) {
-    Wide loaded[kInFlight];
-    const T* source = from + first * kWidth;
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * kThreads < packs) loaded[i] = Wide::load(source + i * kThreads * kWidth, true);
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * kThreads < packs) reinterpret_cast<Wide*>(tile)[first + i * kThreads] = loaded[i];
-    }
-  }
+  constexpr int kWidth = 16 / sizeof(T);
+  const int packs = Pack<T, kWidth>::is_aligned(from) ? count / kWidth : 0;
+#pragma unroll 4
+  for (int i = threadIdx.x; i < packs; i += kThreads) start_copy(tile + i * kWidth, from + i * kWidth);
 #pragma unroll 4
   for (int i = packs * kWidth + threadIdx.x; i < count; i += kThreads) tile[i] = from[i];
 }
@@ -90,6 +78,7 @@ cross_entropy(const __grid_constant__ Args a) {
     Position next = position_of(a, first + my_row);
     copy_in(a.input + start, x, rows * a.classes);
     if constexpr (kSoft) copy_in(a.target + start, y, rows * a.classes);
+    finish_copies();
     __syncthreads();  // the tile is in place
     // Lanes past the last row still take part in their warp's shuffles.
 #pragma unroll 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -80,6 +81,9 @@ class Device(ABC):
     def is_capturing(self, stream: Stream) -> bool:
         """Whether work on the stream goes into a CUDA graph."""
 
-    @abstractmethod
-    def activate(self) -> Device | None:
-        """Makes this the thread's current device, and returns the one it replaced, if any."""
+    def is_current(self) -> bool:
+        """Whether this is the thread's current device."""
+        return True
+
+    def made_current(self) -> AbstractContextManager[object]:
+        return nullcontext()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from contextlib import AbstractContextManager
 from functools import cache, lru_cache
 from typing import cast
 
@@ -44,7 +45,7 @@ class Gpu(Device):
         )
 
     def compile(self, source: str, name: str, cluster: int) -> tuple[Function, KernelLimits]:
-        with cupy.cuda.Device(self.index):
+        with self.made_current():
             raw = cupy.RawKernel(source, name, NVRTC_OPTIONS)
             limits = KernelLimits(
                 raw.max_threads_per_block, raw.num_regs, raw.shared_size_bytes, cluster
@@ -53,13 +54,13 @@ class Gpu(Device):
             return raw.kernel, limits
 
     def mapped_memory(self, size: int) -> int:
-        with cupy.cuda.Device(self.index):
+        with self.made_current():
             address: int = runtime.hostAlloc(size, _PORTABLE_AND_MAPPED)
         ctypes.memset(address, 0, size)
         return address
 
     def event(self) -> Event:
-        with cupy.cuda.Device(self.index):
+        with self.made_current():
             return cast(Event, cupy.cuda.Event(disable_timing=True))
 
     def synchronize(self) -> None:
@@ -69,12 +70,11 @@ class Gpu(Device):
         # The default stream cannot capture, and asking it while another one does is an error.
         return bool(stream.ptr and runtime.streamIsCapturing(stream.ptr))
 
-    def activate(self) -> Device | None:
-        previous = runtime.getDevice()
-        if previous == self.index:
-            return None
-        runtime.setDevice(self.index)
-        return gpu(previous)
+    def is_current(self) -> bool:
+        return bool(runtime.getDevice() == self.index)
+
+    def made_current(self) -> AbstractContextManager[object]:
+        return cast(AbstractContextManager[object], cupy.cuda.Device(self.index))
 
 
 @cache

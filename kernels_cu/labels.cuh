@@ -26,7 +26,7 @@ DEVICE int classify(Label label, const LabelRule& rule) {
 struct alignas(16) Header {
   Acc denominator, inverse;
   Acc spoiled;  // 1 where a bad label makes the one reduced loss NaN
-  Acc unused;
+  Choose<sizeof(Acc) == 8, u64, u32> finished_blocks;
 };
 
 // A mailbox in host memory, read by interop/mailbox.py.
@@ -92,17 +92,18 @@ extern "C" __global__ void __launch_bounds__(1024) check_labels(const __grid_con
   const Census none = {0, count};
   Census census = none;
   const i64 step = i64(gridDim.x) * blockDim.x;
-  for (i64 first = i64(blockIdx.x) * blockDim.x + threadIdx.x; first < count; first += kInFlight * step) {
+  // From the end, which leaves in L2 the labels that the main kernel reads first.
+  for (i64 last = count - 1 - (i64(blockIdx.x) * blockDim.x + threadIdx.x); last >= 0; last -= kInFlight * step) {
     Label labels[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      labels[i] = a.labels[locate(a.positions, smaller(first + i * step, count - 1)).of[0]];
+      labels[i] = a.labels[locate(a.positions, larger(last - i * step, 0ll)).of[0]];
     }
     Choose<kWeighted, double, int> weight = 0;
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const int label = first + i * step < count ? classify(labels[i], a.rule) : kIgnored;
-      if (label == kBad) census.first_bad = smaller(census.first_bad, first + i * step);
+      const int label = last - i * step >= 0 ? classify(labels[i], a.rule) : kIgnored;
+      if (label == kBad) census.first_bad = last - i * step;
       if (label >= 0) weight += kWeighted ? widen(a.weight[label * a.weight_stride]) : 1;
     }
     census.weight += weight;
@@ -122,6 +123,38 @@ extern "C" __global__ void __launch_bounds__(1024) merge_checks(const __grid_con
   if (threadIdx.x == 0) conclude_check(a, census);
 }
 
+// This thread's share of sums[0 .. count), when `threads` threads take turns.
+template <int kInFlight> DEVICE double sum_strided(const volatile double* sums, int count, int threads) {
+  double sum = 0;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < count; first += kInFlight * threads) {
+    double parts[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) parts[i] = first + i * threads < count ? sums[first + i * threads] : 0;
+#pragma unroll
+    for (const double part : parts) sum += part;
+  }
+  return sum;
+}
+
+// Ends a main kernel, in the first warp of each block, whose first thread has the block's loss.
+// Given `total`, the block that comes last also does the work of total_loss. Which block that is
+// changes nothing in the order of the sum.
+DEVICE void publish_block_loss(double loss, double* sums, Header* header, Acc* total) {
+  if (threadIdx.x == 0) sums[blockIdx.x] = loss;
+  if (!total) return;
+  int is_last = 0;
+  if (threadIdx.x == 0) {
+    __threadfence();  // the sum is visible before the count
+    is_last = atomicAdd(&header->finished_blocks, 1) == gridDim.x - 1;
+    __threadfence();  // and is read after it
+  }
+  __syncwarp();
+  if (!lanes_reduce<32>(is_last, Sum())) return;
+  const double sum = lanes_reduce<32>(sum_strided<8>(sums, gridDim.x, 32), Sum());
+  if (threadIdx.x == 0) *total = Acc(sum / header->denominator);
+}
+
 struct TotalArgs {
   i64 parts;
   const double* sums;
@@ -130,9 +163,6 @@ struct TotalArgs {
 };
 
 extern "C" __global__ void __launch_bounds__(1024) total_loss(const TotalArgs a) {
-  double sum = 0;
-#pragma unroll 8
-  for (int i = threadIdx.x; i < a.parts; i += blockDim.x) sum += a.sums[i];
-  sum = block_reduce(sum, 0.0, Sum());
+  const double sum = block_reduce(sum_strided<16>(a.sums, int(a.parts), blockDim.x), 0.0, Sum());
   if (threadIdx.x == 0) *a.loss = Acc(sum / a.header->denominator);
 }

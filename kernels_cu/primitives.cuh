@@ -59,6 +59,22 @@ template <class Bits> DEVICE Bits load_bits(const Bits* from, bool last_use) {
 }
 template <class Bits> DEVICE void store_bits(Bits* to, Bits bits) { __stcs(to, bits); }
 
+// Copies 16 aligned bytes to shared memory. From sm_80 on they pass through no register, so any
+// number can be in flight; the thread's copies have arrived after finish_copies.
+DEVICE void start_copy(void* shared, const void* global) {
+#if __CUDA_ARCH__ >= 800
+  const u32 address = u32(__cvta_generic_to_shared(shared));
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(global) : "memory");
+#else
+  *static_cast<uint4*>(shared) = __ldcs(static_cast<const uint4*>(global));
+#endif
+}
+DEVICE void finish_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
 // Combines a value over each aligned group of kLanes lanes, and gives every lane the result.
 // The whole warp must call it, and `combine` must be commutative.
 template <int kLanes, class T, class Combine> DEVICE T lanes_reduce(T value, Combine combine) {

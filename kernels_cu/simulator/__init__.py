@@ -59,9 +59,6 @@ class Simulator(Device):
     def is_capturing(self, stream: Stream) -> bool:
         return False
 
-    def activate(self) -> Device | None:
-        return None
-
 
 _simulator = lru_cache(maxsize=None)(Simulator)
 

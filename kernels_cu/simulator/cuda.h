@@ -35,8 +35,11 @@ inline void __syncthreads() {
   arrive(Scope::kBlock);
   wait(Scope::kBlock);
 }
+inline void __syncwarp() { cupy_losses_simulator::meet_warp(nullptr, nullptr); }
+inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 
+template <class T> T atomicAdd(T* at, int more) { return __atomic_fetch_add(at, more, __ATOMIC_RELAXED); }
 template <class T> T atomicCAS(T* at, T expected, T desired) {
   return __sync_val_compare_and_swap(at, expected, desired);
 }

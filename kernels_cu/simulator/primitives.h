@@ -34,6 +34,11 @@ template <class Bits> DEVICE Bits* checked(Bits* at) {
 template <class Bits> DEVICE Bits load_bits(const Bits* from, bool) { return *checked(from); }
 template <class Bits> DEVICE void store_bits(Bits* to, Bits bits) { *checked(to) = bits; }
 
+DEVICE void start_copy(void* shared, const void* global) {
+  *checked(static_cast<uint4*>(shared)) = *checked(static_cast<const uint4*>(global));
+}
+DEVICE void finish_copies() {}
+
 // One meeting of the warp, which then combines in the order that the device's shuffles do.
 template <int kLanes, class T, class Combine> T lanes_reduce(T value, Combine combine) {
   struct Lane { T value; Combine combine; } mine = {value, combine};
