@@ -17,7 +17,10 @@ from pathlib import Path
 from ..sources import inline_includes
 
 _KERNEL_NAME = re.compile(r'extern "C" __global__[^{;]*?(\w+)\([^()]*\)\s*\{')
-_FLAGS: tuple[str, ...] = ("-std=c++17", "-O2", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-math-errno", "-w")
+_FLAGS: tuple[str, ...] = (
+    *("-std=c++17", "-O2", "-shared", "-fPIC", "-pthread", "-w"),
+    *("-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-fno-semantic-interposition"),
+)
 if platform.system() == "Darwin":
     _FLAGS += ("-undefined", "dynamic_lookup")
 

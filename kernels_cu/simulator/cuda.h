@@ -10,8 +10,8 @@
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define __cluster_dims__(...)
-// Blocks run one after another. Those of a cluster do not, so they must use dynamic shared memory.
-#define __shared__ static
+// A CPU thread runs one block at a time, except in a cluster, which must use dynamic shared memory.
+#define __shared__ static __thread
 
 #define threadIdx cupy_losses_simulator::running.thread
 #define blockIdx cupy_losses_simulator::running.block
@@ -22,10 +22,10 @@
 extern "C" {
 void* memcpy(void*, const void*, __SIZE_TYPE__) noexcept;
 double exp(double) noexcept, log1p(double) noexcept, tanh(double) noexcept, fabs(double) noexcept;
-float exp2f(float) noexcept, log1pf(float) noexcept, fabsf(float) noexcept, copysignf(float, float) noexcept;
+float log1pf(float) noexcept, fabsf(float) noexcept, copysignf(float, float) noexcept;
 }
-__forceinline__ float fmaxf(float a, float b) { return b > a || a != a ? b : a; }
-__forceinline__ double fmax(double a, double b) { return b > a || a != a ? b : a; }
+__forceinline__ float fmaxf(float a, float b) { return a != a ? b : b > a ? b : a; }
+__forceinline__ double fmax(double a, double b) { return a != a ? b : b > a ? b : a; }
 
 struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };

@@ -1,7 +1,17 @@
 // ../primitives.cuh for the simulator.
 #pragma once
 
-DEVICE float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }  // the device flushes to zero
+// Faster than a call of exp2f. Like the device's, it is within 2 units in the last place, and
+// flushes to zero.
+DEVICE float fast_exp2(float x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // leaves the biased integer part in the low bits
+  const float floored = x < -127 ? -127 : x, within = floored > 128 ? 128 : floored;
+  const float rounded = within + kRounder, f = within - (rounded - kRounder), f2 = f * f;
+  // The Taylor series of 2^f, for f between -1/2 and 1/2.
+  const float high = 9.6181291e-3f + 1.3333558e-3f * f + (1.5403530e-4f + 1.5252734e-5f * f) * f2;
+  const float series = 1 + (0.69314718f * f + (0.24022651f + 5.5504109e-2f * f + high * f2) * f2);
+  return series * bit_cast<float>(bit_cast<u32>(rounded) << 23);
+}
 DEVICE float fast_reciprocal(float x) { return 1 / x; }
 
 DEVICE float widen(f16 value) {

@@ -10,7 +10,7 @@ struct Running {
   Index thread, block, block_size, grid_size;
   char* shared;
 };
-extern Running running;
+extern __thread Running running;
 
 enum class Scope { kBlock, kCluster };
 void arrive(Scope scope);
@@ -27,7 +27,7 @@ char* peer_shared(int rank);
 
 using Body = void (*)(void* const* arguments);
 // `shape` is the grid, the block, the cluster size and the dynamic shared bytes.
-// Returns null, or what went wrong.
+// Returns null, or what went wrong. One launch runs at a time.
 const char* launch(Body body, void* const* arguments, const unsigned* shape);
 
 }  // namespace cupy_losses_simulator
