@@ -242,7 +242,8 @@ def _has_no_gaps(layout: Layout) -> bool:
 def _choose_tiles(layout: Layout, limits: DeviceLimits) -> Schedule:
     split = _power_of_two(_ceil_div(layout.classes, 24))
     threads = min(128, limits.max_threads_per_block)
-    return tiles(layout, limits, threads, split, 32768, 128 if layout.heavy else 80)
+    tile_bytes = min(32768, limits.shared_per_block // 2)
+    return tiles(layout, limits, threads, split, tile_bytes, 128 if layout.heavy else 80)
 
 
 def tiles(

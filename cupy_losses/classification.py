@@ -60,8 +60,8 @@ def cross_entropy(
         IndexError: A label is neither a class nor `ignore_index`.
 
     >>> import numpy as np, cupy_losses as cl
-    >>> cl.cross_entropy(np.array([[1.0, 2.0, 3.0]]), np.array([2])).round(4)
-    np.float64(0.4076)
+    >>> round(float(cl.cross_entropy(np.array([[1.0, 2.0, 3.0]]), np.array([2]))), 4)
+    0.4076
     """
     if normalizer is not None:
         if reduction != "mean":

@@ -1,0 +1,146 @@
+"""Every op under torch.compile."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import cupy_losses as cl
+from cupy_losses.interop import compiled
+
+from ..backends import TORCH_CUDA, needs_gpu
+from ..layouts import offset, sliced, transposed
+from ..reference import assert_close
+from .table import every_labelled_sample, every_op, every_sample
+from .test_torch_programs import run_and_check
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def as_function(subject, **more):
+    op, options = subject.entry.op, subject.sample.options | more
+    return lambda *tensors: op(*tensors, **options)
+
+
+@every_sample
+def test_fullgraph(torch_backend, subject):
+    function = torch.compile(as_function(subject), fullgraph=True)
+    for _ in range(2):
+        run_and_check(torch_backend, subject, function)
+
+
+@every_sample
+def test_dynamic_shapes_compile_once(torch_backend, subject):
+    counter = CompileCounterWithBackend("inductor")
+    function = torch.compile(as_function(subject), fullgraph=True, dynamic=True, backend=counter)
+    compilations = set()
+    for batch in (7, 9, 70):
+        run_and_check(torch_backend, subject, function, subject.args(batch))
+        compilations.add(counter.frame_count)
+    assert len(compilations) == 1
+
+
+@every_sample
+def test_layouts(torch_backend, subject):
+    function = torch.compile(as_function(subject), fullgraph=True, backend="aot_eager")
+    for layout in (transposed, sliced, offset):
+        run_and_check(torch_backend, subject, function, [layout(arg) for arg in subject.args()])
+
+
+@every_op
+def test_module_among_other_work(torch_backend, subject):
+    module = subject.entry.module().to(torch_backend.device)
+    args = subject.args(dtype=torch.bfloat16)
+
+    def step(function):
+        tensors, leaves = subject.leaves(torch_backend, args)
+        result = function(*tensors)
+        return result, *torch.autograd.grad(result, leaves)
+
+    def function(first, *rest):
+        with torch.autocast(torch_backend.device, torch.bfloat16):
+            return module(first * 2, *rest) / 4
+
+    for actual, expected in zip(step(torch.compile(function, fullgraph=True)), step(function), strict=True):
+        assert_close(actual, expected)
+
+
+@every_op
+def test_a_compiled_step_with_graph_breaks_around_the_op(torch_backend, subject):
+    function = as_function(subject)
+    by_hand = cl.value_and_grad(subject.entry.op, subject.sample.wrt)
+
+    @torch.compile(backend="aot_eager")
+    def step(tensors):
+        torch._dynamo.graph_break()
+        result = function(*tensors)
+        result.backward()
+        return result, by_hand(*tensors, **subject.sample.options)
+
+    for _ in range(2):
+        args = subject.args()
+        tensors, leaves = subject.leaves(torch_backend, args)
+        result, without_autograd = step(tensors)
+        subject.check(args, result, [leaf.grad for leaf in leaves])
+        subject.check(args, *without_autograd)
+
+
+@every_op
+def test_export(torch_backend, subject):
+    module = subject.entry.module().to(torch_backend.device)
+    exported = torch.export.export(module, tuple(torch_backend.arrays(*subject.args()))).module()
+    tensors = torch_backend.arrays(*subject.args())
+    assert_close(exported(*tensors), module(*tensors))
+
+
+@every_sample
+def test_opcheck(torch_backend, subject, monkeypatch):
+    calls, forward = [], compiled.forward
+    tensors, _ = subject.leaves(torch_backend, subject.args())
+    with monkeypatch.context() as patch:
+        patch.setattr(compiled, "forward", lambda *args: calls.append(args) or forward(*args))
+        torch.fx.experimental.proxy_tensor.make_fx(lambda ts: subject(*ts))(tensors)
+    [(call, tensors)] = calls
+    assert set(torch.library.opcheck(forward, (call, tensors)).values()) == {"SUCCESS"}
+    tensors = [tensor.detach() for tensor in tensors]
+    result, state = forward(call, tensors)
+    arguments = (call, tensors, state, torch.rand_like(result), list(subject.sample.wrt))
+    assert set(torch.library.opcheck(compiled.backward, arguments).values()) == {"SUCCESS"}
+
+
+@every_labelled_sample
+def test_a_bad_label_raises(torch_backend, subject):
+    function = torch.compile(as_function(subject), fullgraph=True, backend="aot_eager")
+    args = subject.args()
+    args[subject.sample.labels].view(-1)[0] = 10**6
+    with pytest.raises(IndexError, match="is 1000000"):
+        function(*subject.leaves(torch_backend, args)[0])
+    run_and_check(torch_backend, subject, function)
+
+
+@every_op
+def test_eager_calls_keep_the_cheap_path(torch_backend, subject, monkeypatch):
+    monkeypatch.delattr(compiled, "apply")
+    run_and_check(torch_backend, subject, subject)
+
+
+@needs_gpu
+@every_sample
+def test_reduce_overhead(subject):
+    counters = torch._dynamo.utils.counters["inductor"]
+    counters.clear()
+    function = torch.compile(as_function(subject), fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):  # warms up, records, and replays twice
+        torch.compiler.cudagraph_mark_step_begin()
+        run_and_check(TORCH_CUDA, subject, function)
+    assert not counters["cudagraph_skips"]
+
+    if subject.sample.labels is not None:
+        args = subject.args()
+        args[subject.sample.labels].view(-1)[0] = 10**6
+        torch.compiler.cudagraph_mark_step_begin()
+        assert function(*subject.leaves(TORCH_CUDA, args)[0]).isnan().any()
+        with pytest.raises(IndexError, match="is 1000000"):
+            cl.raise_pending_errors()

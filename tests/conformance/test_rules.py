@@ -1,0 +1,181 @@
+"""The behaviour that every op keeps, on every backend. Outputs start as NaN: see ../conftest.py."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import cupy_losses as cl
+from cupy_losses.interop import prepare
+from cupy_losses.kernels_cu import device
+
+from ..layouts import LAYOUTS, contiguous
+from ..reference import FLOATS, assert_close, assert_same_bits
+from .table import every_labelled_sample, every_op, every_sample
+
+
+@every_sample
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_every_dtype(backend, subject, dtype):
+    args = subject.args(dtype=dtype)
+    upstream = subject.upstream(args)
+    subject.check(args, *subject.differentiate(backend, args, upstream), upstream)
+
+
+@every_sample
+@pytest.mark.parametrize("layout", LAYOUTS[1:], ids=lambda layout: layout.__name__)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("others", ["alike", "contiguous"])
+def test_every_layout(backend, subject, layout, dtype, others):
+    first, *rest = subject.args(dtype=dtype)
+    args = [layout(first), *map(layout if others == "alike" else contiguous, rest)]
+    upstream = layout(subject.upstream(args))
+    subject.check(args, *subject.differentiate(backend, args, upstream), upstream)
+
+
+@every_sample
+def test_empty_batch(backend, subject):
+    args = subject.args(batch=0)
+    subject.check(args, *subject.differentiate(backend, args))
+
+
+@every_sample
+def test_nan_propagates(backend, subject):
+    args = subject.args()
+    args[0].view(-1)[0] = torch.nan
+    result, gradients = subject.differentiate(backend, args)
+    assert torch.equal(result.isnan(), subject.expected(args)[0].isnan())
+    assert result.isnan().any()
+    assert gradients[0].flatten()[0].isnan()
+
+
+@every_sample
+def test_inputs_are_untouched_and_bits_repeat(backend, subject):
+    args = subject.args()
+    upstream = subject.upstream(args)
+    *arrays, up = backend.arrays(*args, upstream)
+    runs = []
+    for _ in range(3):
+        result, pullback = backend.vjp(subject.entry.op, arrays, subject.sample.wrt, **subject.sample.options)
+        runs += [[backend.tensor(a) for a in (result, *pullback(up))] for _ in range(2)]
+    for run in runs[1:]:
+        for first, again in zip(runs[0], run, strict=True):
+            assert_same_bits(first, again)
+    for before, after in zip((*args, upstream), (*arrays, up), strict=True):
+        assert_same_bits(before, backend.tensor(after))
+
+
+@every_sample
+def test_gradcheck(torch_backend, subject):
+    tensors, _ = subject.leaves(torch_backend, subject.args(2, torch.float64))
+    assert torch.autograd.gradcheck(subject, tensors, fast_mode=tensors[0].numel() > 200)
+
+
+@every_sample
+def test_a_gradient_penalty_is_right_or_refused(torch_backend, subject):
+    def penalised(op, tensors, leaves):
+        loss = op(*tensors).sum()
+        gradients = torch.autograd.grad(loss, leaves, create_graph=True)
+        return torch.autograd.grad(loss + sum(g.square().sum() for g in gradients), leaves)
+
+    def exact(*tensors):
+        doubles = (t.double() if t.is_floating_point() else t for t in tensors)
+        return subject.entry.reference(*doubles, **subject.sample.options)
+
+    args = subject.args()
+    try:
+        outcome = penalised(subject, *subject.leaves(torch_backend, args))
+    except RuntimeError as error:
+        outcome = str(error)
+    if isinstance(outcome, str):
+        assert "no second derivative" in outcome
+        return
+    for actual, expected in zip(outcome, penalised(exact, *subject.leaves(torch_backend, args)), strict=True):
+        assert_close(actual, expected)
+
+
+@every_labelled_sample
+def test_a_bad_label(backend, subject):
+    args = subject.args()
+    bad = [arg.clone() for arg in args]
+    bad[subject.sample.labels].view(-1)[0] = 10**6
+    with pytest.raises(IndexError, match=r"target\[0.*\] is 1000000, out of range for \d+ classes"):
+        subject.differentiate(backend, bad)
+    subject.check(args, *subject.differentiate(backend, args))
+
+    result, gradients = subject.differentiate(backend, bad, check="deferred")
+    assert result.flatten()[0].isnan()
+    assert gradients[0].flatten()[0] == 0
+    assert gradients[0].isfinite().all()
+    with pytest.raises(IndexError, match="is 1000000"):
+        subject.differentiate(backend, args)
+    subject.check(args, *subject.differentiate(backend, args))
+
+
+@every_op
+def test_every_launch_is_validated(backend, subject, monkeypatch):
+    def refuse(name, *_):
+        raise cl.LaunchConfigError(name)
+
+    prepare._runner.cache_clear()
+    monkeypatch.setattr(device, "validate_launch", refuse)
+    with pytest.raises(cl.LaunchConfigError):
+        subject.differentiate(backend, subject.args())
+
+
+@every_sample
+def test_launches_fit_a_lesser_device(backend, subject):
+    args = subject.args(batch=40)
+    lesser = {"max_threads_per_block": 64, "shared_per_block": 16384, "max_cluster": 1}
+    with backend.limited(**lesser, max_grid=(3, 1, 1)):
+        subject.check(args, *subject.differentiate(backend, args))
+
+
+@every_sample
+def test_several_threads_at_once(backend, subject):
+    jobs = [subject.args(batch=2 + job % 3) for job in range(24)]
+    upstreams = [subject.upstream(args) for args in jobs]
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(lambda *job: subject.differentiate(backend, *job), jobs, upstreams)
+    for args, upstream, result in zip(jobs, upstreams, results, strict=True):
+        subject.check(args, *result, upstream)
+
+
+@every_labelled_sample
+def test_each_thread_gets_its_own_errors(backend, subject):
+    args = subject.args()
+
+    def outcome(job):
+        mine = [arg.clone() for arg in args]
+        mine[subject.sample.labels].view(-1)[0] = 10**6 + job if job % 2 else 0
+        try:
+            subject.differentiate(backend, mine)
+        except IndexError as error:
+            return str(error)
+        return "fine"
+
+    with ThreadPoolExecutor(4) as pool:
+        for job, text in enumerate(pool.map(outcome, range(40))):
+            assert (f"is {10**6 + job}," if job % 2 else "fine") in text
+
+
+@every_op
+def test_changing_shapes_leak_nothing(backend, subject):
+    """More shapes than the cache of plans holds, so that it is full before the measurement."""
+    shapes, steps = 1100, 10_000 if backend.device == "cuda" else 1100
+    whole = backend.arrays(*subject.args(batch=shapes + 1))
+    one = backend.array(torch.tensor(1.0))
+
+    def run(steps):
+        for step in range(steps):
+            args = [array[: 1 + step % shapes] for array in whole]
+            backend.vjp(subject.entry.op, args, subject.sample.wrt, **subject.sample.options)[1](one)
+        gc.collect()
+        return backend.device_bytes(), len(gc.get_objects())
+
+    run(shapes)
+    device_before, objects_before = run(shapes)
+    device_after, objects_after = run(steps + -steps % shapes)
+    assert device_after == device_before
+    assert objects_after - objects_before < 100

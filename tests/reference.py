@@ -1,0 +1,94 @@
+"""References in float64 on plain torch, and the comparison with them."""
+
+import torch
+
+import cupy_losses as cl
+
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+TOLERANCE = {torch.float16: 6e-4, torch.bfloat16: 4e-3, torch.float32: 3e-6, torch.float64: 1e-12}
+
+
+def cross_entropy(
+    input,
+    target,
+    weight=None,
+    *,
+    ignore_index=-100,
+    reduction="mean",
+    label_smoothing=0.0,
+    normalizer=None,
+    softcap=None,
+    z_loss=0.0,
+    class_dim=1,
+    **_,
+):
+    soft, dim = target.is_floating_point(), min(1, input.ndim - 1)
+    input = input.movedim(class_dim if dim else 0, dim)
+    target = target.movedim(class_dim if dim else 0, dim) if soft else target.long()
+    if softcap:
+        input = (softcap * torch.tanh(input / softcap)).masked_fill(input.isneginf(), -torch.inf)
+    options = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
+    if normalizer is None and not z_loss:
+        return torch.nn.functional.cross_entropy(input, target, weight, reduction=reduction, **options)
+
+    losses = torch.nn.functional.cross_entropy(input, target, weight, reduction="none", **options)
+    kept = torch.ones_like(losses, dtype=torch.bool) if soft else target != ignore_index
+    losses = losses + z_loss * input.logsumexp(dim).square() * kept
+    if reduction != "mean":
+        return losses if reduction == "none" else losses.sum()
+    if normalizer is None:
+        normalizer = kept.sum() if soft or weight is None else weight[target[kept]].sum()
+    return (losses.sum() / normalizer).reshape(())
+
+
+def _in_float64(value):
+    is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
+    return value.detach().double().clone() if is_float else value
+
+
+def differentiate(reference, args, upstream=None, wrt=(0,), **kwargs):
+    args = [_in_float64(value) for value in args]
+    inputs = [args[i].requires_grad_() for i in wrt]
+    result = reference(*args, **{name: _in_float64(value) for name, value in kwargs.items()})
+    upstream = torch.ones_like(result) if upstream is None else upstream.double()
+    return result.detach(), torch.autograd.grad(result, inputs, upstream)
+
+
+def assert_close(actual, expected, tolerance=None):
+    """By relative norm, since an absolute tolerance would pass a gradient of zeros."""
+    actual, expected = actual.detach().cpu(), torch.as_tensor(expected, dtype=torch.float64).cpu()
+    assert actual.shape == expected.shape
+    info, finite = torch.finfo(actual.dtype), expected.isfinite()
+    torch.testing.assert_close(actual[~finite].double(), expected[~finite], equal_nan=True)
+    error = (actual[finite].double() - expected[finite]).norm()
+    underflow = info.tiny * (info.eps if info.bits == 16 else 1) / 2 * actual.numel() ** 0.5
+    allowed = (tolerance or TOLERANCE[actual.dtype]) * expected[finite].norm() + underflow
+    assert error <= allowed, f"relative error {error / expected[finite].norm():.2e}"
+
+
+def assert_same_bits(first, second):
+    assert (first.dtype, first.shape) == (second.dtype, second.shape)
+    as_bytes = [t.detach().cpu().flatten().clone().view(torch.uint8) for t in (first, second)]
+    assert torch.equal(*as_bytes)
+
+
+def check_cross_entropy(backend, logits, target, weight=None, **options):
+    """Compares the loss and every gradient, for a random upstream gradient."""
+    args, soft = (logits, target, weight), target.is_floating_point()
+    wrt = (0, 1) if soft else (0,)
+    loss = backend.call(cl.cross_entropy, *args, **options)
+    # Large enough that float16 gradients do not underflow.
+    upstream = (torch.rand(loss.shape, dtype=loss.dtype) + 0.5) * (1 if loss.ndim else 64)
+    again, gradients = backend.differentiate(cl.cross_entropy, args, upstream, wrt, **options)
+    expected, expected_gradients = differentiate(cross_entropy, args, upstream, wrt, **options)
+
+    assert_close(loss, expected)
+    assert_same_bits(loss, again)
+    for i, actual, wanted in zip(wrt, gradients, expected_gradients, strict=True):
+        assert actual.dtype == args[i].dtype
+        assert_close(actual, wanted, max(TOLERANCE[actual.dtype], TOLERANCE[loss.dtype]))
+    if not soft:  # the labelled entries are so much larger that they would hide the others
+        dim = options.get("class_dim", 1) if logits.ndim > 1 else 0
+        classes = torch.arange(logits.shape[dim])
+        others = (target.long().unsqueeze(-1) != classes).movedim(-1, dim)
+        assert_close(gradients[0][others], expected_gradients[0][others])

@@ -1,0 +1,116 @@
+"""Labels of every type, and what a bad one does."""
+
+import gc
+import re
+import threading
+
+import pytest
+import torch
+from torch import tensor
+
+import cupy_losses as cl
+
+from .layouts import transposed
+from .reference import check_cross_entropy
+
+SIGNED = [torch.int8, torch.int16, torch.int32, torch.int64]
+UNSIGNED = [torch.uint8, torch.uint16, torch.uint32, torch.uint64]
+
+
+def call(backend, labels, classes=3, **options):
+    logits = torch.zeros(labels.shape[0], classes, *labels.shape[1:])
+    return backend.call(cl.cross_entropy, logits, labels, **options)
+
+
+@pytest.mark.parametrize("dtype", SIGNED + UNSIGNED)
+def test_any_integer_type(backend, dtype):
+    labels = tensor([0, 2, 100, 1], dtype=dtype)
+    check_cross_entropy(backend, torch.randn(4, 3), labels, ignore_index=100)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "label", "ignore_index"),
+    [
+        (torch.uint8, 156, -100),
+        (torch.int8, -1, 255),
+        (torch.uint64, 2**64 - 100, -100),
+        (torch.int64, 2**32, -100),
+        (torch.int64, 2**32 + 5, 5),
+        (torch.int32, 5, 2**32 + 5),
+        (torch.int64, 5, 2**64 + 5),
+        (torch.int64, -(2**63), -100),
+    ],
+)
+def test_labels_compare_by_value(backend, dtype, label, ignore_index):
+    with pytest.raises(IndexError, match=rf"target\[1\] is {label},"):
+        call(backend, tensor([0, label], dtype=dtype), ignore_index=ignore_index)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("label", [-1, 3])
+def test_a_bad_label_raises_and_the_next_call_works(backend, reduction, label):
+    with pytest.raises(IndexError, match=rf"target\[2\] is {label}, out of range for 3 classes"):
+        call(backend, tensor([0, 1, label, 7]), weight=torch.ones(3), reduction=reduction)
+    assert call(backend, tensor([0, 1, 2]), reduction=reduction).isfinite().all()
+
+
+@pytest.mark.parametrize("shape", [(1, 32, 64), (3, 100, 200)], ids=["one block", "several"])
+def test_the_first_bad_label_is_named(backend, shape):
+    labels = torch.randint(19, shape)
+    labels[0, 0], labels[-1, 20, 7], labels[-1, 21:, :5] = 255, 21, 19
+    message = re.escape(f"target[{shape[0] - 1}, 20, 7] is 21, out of range for 19 classes")
+    with pytest.raises(IndexError, match=message):
+        call(backend, transposed(labels), 19, ignore_index=255, reduction="none")
+
+
+def test_a_bad_label_of_one_dimensional_input(backend):
+    with pytest.raises(IndexError, match="target is 3,"):
+        backend.call(cl.cross_entropy, torch.zeros(3), tensor(3))
+
+
+def test_any_label_is_bad_without_classes(backend):
+    with pytest.raises(IndexError, match="for 0 classes"):
+        call(backend, tensor([0]), classes=0)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_deferred_error_comes_once_from_the_next_call(backend, reduction):
+    args, options = (torch.randn(3, 3), tensor([0, 5, 1])), {"reduction": reduction, "check": "deferred"}
+    loss, [gradient] = backend.differentiate(cl.cross_entropy, args, **options)
+    assert loss.isnan()
+    assert not gradient.any()
+    with pytest.raises(IndexError, match=r"target\[1\] is 5.*earlier call"):
+        call(backend, tensor([0]))
+    assert call(backend, tensor([0])).isfinite()
+
+
+def test_raise_pending_errors(backend):
+    cl.cross_entropy(*backend.arrays(torch.zeros(2, 3), tensor([4, 0])), check="deferred")
+    with pytest.raises(IndexError, match=r"target\[0\] is 4"):
+        cl.raise_pending_errors()
+    cl.raise_pending_errors()
+
+
+def in_a_thread(function):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(function()))
+    thread.start()
+    thread.join()
+    return results[0]
+
+
+def test_a_deferred_error_stays_with_its_thread(backend):
+    call(backend, tensor([4]), check="deferred")
+    assert in_a_thread(lambda: call(backend, tensor([0]), check="deferred")).isfinite()
+    with pytest.raises(IndexError, match="is 4"):
+        call(backend, tensor([0]))
+
+
+@pytest.mark.parametrize("later_threads", [0, 200], ids=["at once", "after its mailbox is reused"])
+def test_the_error_of_an_ended_thread_is_not_lost(backend, later_threads):
+    assert in_a_thread(lambda: call(backend, tensor([9]), check="deferred")).isnan()
+    gc.collect()
+    for _ in range(later_threads):
+        assert in_a_thread(lambda: call(backend, tensor([0]), check="deferred")).isfinite()
+    with pytest.raises(IndexError, match="is 9"):
+        cl.raise_pending_errors()

@@ -1,0 +1,103 @@
+"""Sizes that only a GPU reaches. These take up to 40 GB, so they run one after another."""
+
+import math
+
+import pytest
+import torch
+
+import cupy_losses as cl
+
+from . import reference
+from .backends import needs_gpu
+from .reference import assert_close, assert_same_bits
+
+pytestmark = [needs_gpu, pytest.mark.xdist_group("large")]
+
+
+@pytest.fixture(autouse=True)
+def room():
+    if torch.cuda.mem_get_info()[0] < 40 * 2**30:
+        pytest.skip("needs 40 GiB of free GPU memory")
+    yield
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(65537, 32768), (131075, 32768), (85461, 50257), (1721, 19, 512, 257), (2**32 // 19 + 9, 19)],
+    ids=str,
+)
+def test_past_32_bit_offsets(shape):
+    logits = torch.empty(shape, dtype=torch.float16, device="cuda").normal_().requires_grad_()
+    labels = torch.randint(shape[1], shape[:1] + shape[2:], dtype=torch.int16 if shape[1] < 99 else torch.int32, device="cuda")
+    losses = cl.cross_entropy(logits, labels, reduction="none")
+    total = cl.cross_entropy(logits, labels, reduction="sum")
+    assert_close(total, losses.sum(dtype=torch.float64))
+    [gradient] = torch.autograd.grad(total, logits)
+    for rows in (slice(2), slice(-2, None)):
+        expected, [expected_gradient] = reference.differentiate(
+            reference.cross_entropy, (logits[rows], labels[rows]), reduction="none"
+        )
+        assert_close(losses[rows], expected)
+        assert_close(gradient[rows], expected_gradient)
+
+
+def test_more_positions_than_32_bits_count():
+    count = 2**32 + 5
+    logits = torch.zeros(1, 2, device="cuda").expand(count, 2)
+    labels = torch.zeros(count, dtype=torch.uint8, device="cuda")
+    assert_close(cl.cross_entropy(logits, labels), math.log(2))
+    labels[-1] = 2
+    with pytest.raises(IndexError, match=rf"target\[{count - 1}\] is 2"):
+        cl.cross_entropy(logits, labels)
+
+
+@pytest.mark.parametrize("shape", [(16, 2, 256, 256), (16, 19, 256, 256), (512, 50257), (64, 262144)], ids=str)
+def test_bits_repeat_when_many_blocks_race(shape):
+    logits = torch.randn(shape, device="cuda", requires_grad=True)
+    labels = torch.randint(shape[1], shape[:1] + shape[2:], device="cuda")
+    weight = torch.rand(shape[1], device="cuda")
+
+    def step():
+        loss = cl.cross_entropy(logits, labels, weight)
+        return loss, *torch.autograd.grad(loss, logits)
+
+    loss, gradient = step()
+    expected, [expected_gradient] = reference.differentiate(reference.cross_entropy, (logits, labels, weight))
+    assert_close(loss, expected)
+    assert_close(gradient, expected_gradient)
+    for _ in range(20):
+        again, gradient_again = step()
+        assert_same_bits(loss, again)
+        assert torch.equal(gradient, gradient_again)
+
+
+def test_while_torchs_cache_holds_all_memory():
+    logits = torch.randn(4096, 32000, device="cuda", requires_grad=True)
+    labels = torch.randint(32000, (4096,), device="cuda")
+    expected = cl.cross_entropy(logits.detach(), labels)
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(0.1)  # other processes may be using the card
+    try:
+        allowed = torch.cuda.mem_get_info()[1] // 10 - torch.cuda.memory_reserved()
+        torch.empty(allowed - 2**24, dtype=torch.uint8, device="cuda")  # freed into the cache
+        free = torch.cuda.memory_reserved()
+        loss = cl.cross_entropy(logits, labels)
+        loss.backward()
+        assert torch.cuda.memory_reserved() == free
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert loss == expected
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_memory_is_the_gradient_and_a_little_per_row(in_place):
+    logits = torch.randn(2, 513, 32000, dtype=torch.bfloat16, device="cuda")[:, :-1].requires_grad_()
+    labels = torch.randint(32000, (2, 512), device="cuda")
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = cl.cross_entropy(logits, labels, class_dim=-1, inplace_backward=in_place)
+    torch.autograd.grad(loss, logits)
+    gradient = 0 if in_place else logits.nbytes + 2**21  # torch rounds large blocks up
+    assert torch.cuda.max_memory_allocated() - before <= gradient + 64 * labels.numel()

@@ -1,0 +1,148 @@
+"""The gradient that forward writes ahead for a guessed upstream value, and writing in place."""
+
+import weakref
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import cupy_losses as cl
+from cupy_losses._cross_entropy_plan import CrossEntropyPlan
+from cupy_losses.interop import guess, prepare
+
+from . import reference
+from .reference import assert_close, assert_same_bits
+
+
+@pytest.fixture
+def guesses(monkeypatch):
+    """For each forward call, the upstream value that it wrote a gradient for, or None."""
+    prepare._runner.cache_clear()
+    guess.guess_for.cache_clear()
+    seen, forward = [], CrossEntropyPlan.forward
+
+    def spy(self, *args):
+        *_, gradients, assumed = args
+        seen.append(assumed if any(gradients) else None)
+        forward(self, *args)
+
+    monkeypatch.setattr(CrossEntropyPlan, "forward", spy)
+    return seen
+
+
+def sample(rows=4):
+    return torch.randn(rows, 7), torch.randint(7, (rows,))
+
+
+def train(backend, upstreams):
+    for step, upstream in enumerate(map(torch.tensor, upstreams)):
+        args = sample(rows=2 + step)
+        _, [gradient] = backend.differentiate(cl.cross_entropy, args, upstream)
+        assert_close(gradient, reference.differentiate(reference.cross_entropy, args, upstream)[1][0])
+
+
+def test_a_steady_upstream_is_learnt_across_batch_sizes(backend, guesses):
+    train(backend, [0.125] * 3 + [65536.0] * 3)
+    assert guesses == [1, 0.125, 0.125, 0.125, 65536, 65536]
+
+
+def test_guessing_stops_while_the_upstream_changes(backend, guesses):
+    train(backend, [2.0, 3.0, 4.0, 5.0, 5.0, 5.0])
+    assert guesses == [1, 2, None, None, None, 5]
+
+
+def test_odd_upstream_values(backend, guesses):
+    train(backend, [0.0, 0.0, -1.0, float("nan"), -1.0, -1.0, 1.0])
+    assert guesses[-1] == -1
+
+
+def test_nothing_is_written_where_no_gradient_is_wanted(torch_backend, guesses):
+    logits, labels = torch_backend.arrays(*sample())
+    cl.cross_entropy(logits, labels)
+    with torch.no_grad():
+        cl.cross_entropy(logits.requires_grad_(), labels)
+    cl.cross_entropy(logits, labels, reduction="none")
+    cl.cross_entropy(logits, labels, inplace_backward=True)
+    checkpoint(cl.cross_entropy, logits, labels, use_reentrant=False)
+    assert guesses == [None] * 5
+
+
+def test_each_call_remembers_its_own_guess(backend, guesses):
+    args = sample()
+    _, [unit] = reference.differentiate(reference.cross_entropy, args)
+    _, earlier = backend.vjp(cl.cross_entropy, backend.arrays(*args))
+    train(backend, [4.0])
+    _, later = backend.vjp(cl.cross_entropy, backend.arrays(*args))
+    assert guesses == [1, 1, 4]
+    assert_close(backend.tensor(earlier(backend.array(torch.tensor(4.0)))[0]), 4 * unit)
+    assert_close(backend.tensor(later(backend.array(torch.tensor(1.0)))[0]), unit)
+
+
+def test_the_first_backward_gives_its_buffer_away(backend, guesses):
+    one = backend.array(torch.tensor(1.0))
+    _, pullback = backend.vjp(cl.cross_entropy, backend.arrays(*sample()))
+    [first] = pullback(one)
+    kept, reference_to_it = backend.tensor(first), weakref.ref(first)
+    first *= 0
+    assert_same_bits(backend.tensor(pullback(one)[0]), kept)
+    del first
+    assert reference_to_it() is None
+
+
+def test_an_input_whose_memory_has_moved(torch_backend, guesses):
+    args = sample()
+    logits, labels = torch_backend.arrays(*args)
+    loss = cl.cross_entropy(logits.requires_grad_(), labels)
+    old, logits.data = logits.data, logits.data.T.clone(memory_format=torch.contiguous_format).T
+    old.zero_()
+    (2 * loss).backward()
+    assert_close(logits.grad, 2 * reference.differentiate(reference.cross_entropy, args)[1][0])
+
+
+# In place
+
+
+def test_in_place_writes_only_in_backward_and_only_once(backend):
+    args = sample()
+    logits, labels = backend.arrays(*args)
+    one = backend.array(torch.tensor(1.0))
+    _, pullback = backend.vjp(cl.cross_entropy, (logits, labels), inplace_backward=True)
+    assert_same_bits(backend.tensor(logits), args[0])
+    [gradient] = pullback(one)
+    assert_same_bits(backend.tensor(logits), backend.tensor(gradient))
+    with pytest.raises(RuntimeError, match="cannot run twice with inplace_backward"):
+        pullback(one)
+
+
+def test_in_place_loses_nothing_to_a_bad_label(backend):
+    original = torch.randn(2, 3)
+    logits, labels = backend.arrays(original, torch.tensor([0, 3]))
+    with pytest.raises(IndexError):
+        cl.value_and_grad(cl.cross_entropy)(logits, labels, inplace_backward=True)
+    assert_same_bits(backend.tensor(logits), original)
+
+
+def test_in_place_tells_autograd_that_the_input_changed(torch_backend):
+    x, labels = torch_backend.arrays(*sample())
+    loss = cl.cross_entropy(x.requires_grad_().softmax(1), labels, inplace_backward=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_in_place_is_ignored_for_overlapping_inputs(backend):
+    original = torch.rand(5, 7)
+    expanded = backend.array(original[0].expand(4, 7))
+    memory = backend.array(original)
+    for args in [(expanded, backend.array(sample()[1])), (memory[:-1], memory[1:])]:
+        before = [backend.tensor(array) for array in args]
+        _, gradient = cl.value_and_grad(cl.cross_entropy)(*args, inplace_backward=True)
+        assert_same_bits(backend.tensor(args[0]), before[0])
+        expected = reference.differentiate(reference.cross_entropy, before)[1][0]
+        assert_close(backend.tensor(gradient), expected)
+
+
+def test_in_place_is_ignored_for_a_read_only_array():
+    logits, labels = (tensor.numpy() for tensor in sample())
+    logits.flags.writeable, before = False, logits.copy()
+    cl.value_and_grad(cl.cross_entropy)(logits, labels, inplace_backward=True)
+    assert (logits == before).all()

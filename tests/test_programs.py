@@ -1,0 +1,98 @@
+"""The package as a program sees it: imports, the demo, the example and the docs' code."""
+
+import doctest
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from cupy_losses import classification, nn
+from cupy_losses.interop import transforms
+
+from .backends import HAS_GPU
+
+ROOT = Path(__file__).parent.parent
+
+
+def python(*arguments):
+    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_importing_loads_neither_torch_nor_cupy():
+    script = "import sys, cupy_losses; print(sorted({'torch', 'cupy'} & set(sys.modules)))"
+    assert python("-c", script).strip() == "[]"
+
+
+@pytest.mark.parametrize(
+    ("missing", "library"),
+    [("torch cupy", "numpy"), ("cupy", "torch"), *[("torch", "cupy")] * HAS_GPU],
+)
+def test_works_with_a_library_missing(missing, library):
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys({missing.split()}))
+import cupy_losses as cl, {library} as xp
+print(float(cl.value_and_grad(cl.cross_entropy)(xp.zeros((1, 2)), xp.asarray([0]))[1][0, 1]))
+"""
+    assert python("-c", script).strip() == "0.5"
+
+
+@pytest.mark.parametrize(("missing", "module", "advice"), [("torch", "nn", "`torch`"), ("cupy", "kernels_cu.gpu", "`cuda13`")])
+def test_a_missing_library_names_its_extra(missing, module, advice):
+    script = f"""
+import sys
+sys.modules["{missing}"] = None
+try:
+    import cupy_losses.{module}
+except ImportError as error:
+    print(error)
+"""
+    assert advice in python("-c", script)
+
+
+def test_imports_go_one_way():
+    for folder, forbidden in [("kernels_cu", r"torch|interop|classification"), ("interop", r"classification|\.\._")]:
+        for path in (ROOT / folder).rglob("*.py"):
+            assert not re.search(rf"^\s*(from|import) .*({forbidden})", path.read_text(), re.MULTILINE), path
+
+
+def test_demo():
+    output = python("-m", "cupy_losses")
+    assert ("simulator" in output) != HAS_GPU
+    assert re.search(r"max threads per block +1024", output)
+    losses = [float(loss) for loss in re.findall(r"loss (\d\.\d+)", output)]
+    assert losses[-1] < losses[0] / 10
+
+
+def test_twin_training():
+    output = python("-m", "examples.twin_training", "--steps=2", "--batch=2", "--size=32")
+    assert "the twins agree to 1e-06" in output
+
+
+@pytest.mark.parametrize("module", [classification, nn, transforms], ids=lambda module: module.__name__)
+def test_docstring_examples(module):
+    failed, attempted = doctest.testmod(module)
+    assert attempted
+    assert not failed
+
+
+def code_blocks():
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+        for number, code in enumerate(re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL)):
+            yield pytest.param(code, id=f"{path.name} {number}")
+
+
+@pytest.mark.parametrize("code", list(code_blocks()))
+def test_examples_in_the_docs(code):
+    """Without a GPU, NumPy stands in for CuPy and the CPU for CUDA."""
+    if not HAS_GPU:
+        if re.search("CUDAGraph|begin_capture", code):
+            pytest.skip("needs a GPU")
+        code = code.replace("import cupy as", "import numpy as").replace('"cuda"', '"cpu"')
+    names = {}
+    exec(code, names)
+    assert float(names["loss"].sum().item()) > 0
