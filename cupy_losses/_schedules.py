@@ -68,9 +68,9 @@ def choose(layout: Layout, limits: DeviceLimits) -> Schedule:
     if not classes_innermost:
         return _choose_pixels(layout, limits)
     # Rows of a multiple of 32 bytes need no tile, and would meet in its banks of shared memory.
-    if layout.classes <= 384 and layout.classes * layout.reads[0].itemsize % 32:
-        if _has_no_gaps(layout):
-            return _choose_tiles(layout, limits)
+    is_short = layout.classes * layout.element_bytes <= min(1536, limits.shared_per_block // 16)
+    if is_short and layout.classes * layout.reads[0].itemsize % 32 and _has_no_gaps(layout):
+        return _choose_tiles(layout, limits)
     return _choose_rows(layout, limits)
 
 
@@ -113,8 +113,9 @@ def _rows_are_aligned(layout: Layout) -> bool:
 def _choose_rows(layout: Layout, limits: DeviceLimits) -> Schedule:
     pieces = layout.classes // _width(layout)
     held = max(8 * layout.reads[0].itemsize // _power_of_two(layout.element_bytes), 2)
-    registers = 128 if layout.heavy else 64
-    most_threads = min(limits.max_threads_per_block, limits.registers_per_block // registers)
+    registers, most_threads = 64, limits.max_threads_per_block
+    if layout.accumulator_bytes == 8:
+        held, registers, most_threads = min(held, 4), 80, min(most_threads, 512)
 
     group = _power_of_two(_ceil_div(pieces, held))
     if group <= 32:
@@ -125,7 +126,7 @@ def _choose_rows(layout: Layout, limits: DeviceLimits) -> Schedule:
 
     # The smallest group that keeps the row on the chip, or else the largest. Smaller blocks
     # overlap each other's phases better, and one block is faster than a cluster.
-    ladder = [(threads, 1) for threads in (64, 128, 256, 512, 1024)]
+    ladder = [(threads, 1) for threads in (64, 128, 512, 1024)]
     ladder += [(threads, 8) for threads in (256, 512, 1024) if limits.max_cluster >= 8]
     for threads, cluster in ladder:
         threads = min(threads, most_threads)

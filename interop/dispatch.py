@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from typing import ParamSpec
+from typing import ParamSpec, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -17,6 +17,7 @@ from .op import Array, Call
 from .prepare import prepare
 
 P = ParamSpec("P")
+R = TypeVar("R")
 
 binders: WeakKeyDictionary[Callable[..., Array], Callable[..., Call]] = WeakKeyDictionary()
 """For each public function, the function that turns its arguments into a Call."""
@@ -35,13 +36,32 @@ def operation(bind: Callable[P, Call]) -> Callable[P, Array]:
 
                 return apply(call)
             return _autograd()(call)
-        runner, inputs, addresses = prepare(backend_for(call), call)
-        return runner.forward(inputs, addresses)[0]
+        return _evaluate(call)
 
     signature = inspect.signature(bind).replace(return_annotation="Array")
     function.__signature__ = signature  # type: ignore[attr-defined]
     binders[function] = bind
     return function
+
+
+def untraced(function: Callable[P, R]) -> Callable[P, R]:
+    """Keeps torch.compile out of a function that works on addresses, at the price of a graph break."""
+
+    @functools.wraps(function)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> R:
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.compiler.is_dynamo_compiling():
+            result: R = torch.compiler.disable(function)(*args, **kwargs)
+            return result
+        return function(*args, **kwargs)
+
+    return guarded
+
+
+@untraced
+def _evaluate(call: Call) -> Array:
+    runner, inputs, addresses = prepare(backend_for(call), call)
+    return runner.forward(inputs, addresses)[0]
 
 
 @functools.cache

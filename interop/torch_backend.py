@@ -51,7 +51,10 @@ class TorchBackend(Backend):
         return lambda: external_stream(handle(place))
 
     def fill(self, array: Array, values: Array | float) -> None:
-        array[...] = values.detach() if isinstance(values, torch.Tensor) else values
+        if isinstance(values, torch.Tensor):
+            array.copy_(values.detach())
+        else:
+            array.fill_(values)  # assigning a number would copy it from the host, and wait
 
     def is_writable(self, array: Array) -> bool:
         return not array.is_inference()

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .dispatch import backend_for, binders
+from .dispatch import backend_for, binders, untraced
 from .op import Array, Call, Op
 from .prepare import prepare
 from .runner import Gradients
@@ -40,6 +40,16 @@ def _select(gradients: Gradients, chosen: Sequence[int | None]) -> tuple[Array |
     return tuple([None if index is None else gradients[index] for index in chosen])
 
 
+@untraced
+def _pull_back(
+    tape: Tape, inputs: Sequence[Array], state: Array, chosen: Sequence[int | None], upstream: Array
+) -> tuple[Array | None, ...]:
+    if tape.spent:
+        raise tape.spent_error()
+    return _select(tape.backward(inputs, state, upstream), chosen)
+
+
+@untraced
 def vjp(
     op: Callable[..., Array], *args: Any, **kwargs: Any
 ) -> tuple[Array, Callable[[Array], tuple[Array | None, ...]]]:
@@ -61,13 +71,7 @@ def vjp(
     wanted = tuple(runner.differentiable.intersection(wanted))
     tape = Tape()
     result, state = tape.forward(runner, call, inputs, addresses, wanted)
-
-    def pullback(upstream: Array) -> tuple[Array | None, ...]:
-        if tape.spent:
-            raise tape.spent_error()
-        return _select(tape.backward(inputs, state, upstream), chosen)
-
-    return result, pullback
+    return result, functools.partial(_pull_back, tape, inputs, state, chosen)
 
 
 def value_and_grad(
@@ -89,6 +93,7 @@ def value_and_grad(
     if not all(isinstance(position, int) for position in positions):
         raise TypeError(f"argnums must be an int or a sequence of ints, but is {argnums!r}")
 
+    @untraced
     def with_gradient(*args: Any, **kwargs: Any) -> tuple[Array, Any]:
         call = bind(*args, **kwargs)
         chosen, wanted = _inputs_at(bind, call.op, len(args), positions)

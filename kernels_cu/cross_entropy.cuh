@@ -59,6 +59,10 @@ DEVICE bool gradient_is_ready(const Args& a) {
   return upstream == a.assumed && upstream != 0;
 }
 
+// Which of `count` blocks, or clusters, does what. Backward starts where forward ended, on data that
+// may still be in L2.
+DEVICE i64 in_order(const Args& a, u32 number, u32 count) { return a.upstream ? count - 1 - number : number; }
+
 DEVICE bool wants_gradient(const Args& a) { return a.input_grad || (kSoft && a.target_grad); }
 DEVICE bool has_totals(const Args& a) { return a.upstream && a.saves_totals; }
 

@@ -157,7 +157,7 @@ template <int N> DEVICE void process_all(const Args& a) {
   if (gradient_is_ready(a)) return;
   double loss_sum = 0;
   const i64 step = i64(gridDim.x) * kLanes * N;
-  for (i64 first = i64(blockIdx.x) * kLanes * N; first < a.positions.count; first += step) {
+  for (i64 first = in_order(a, blockIdx.x, gridDim.x) * kLanes * N; first < a.positions.count; first += step) {
     // Threads past the end still take part in their block's barriers.
     const i64 number = first + threadIdx.x % kLanes * N;
     const bool exists = number < a.positions.count;

@@ -208,7 +208,8 @@ cross_entropy(const __grid_constant__ Args a) {
   const int member = (blockIdx.x % kCluster * kThreads + threadIdx.x) % kGroup;
   const i64 step = i64(gridDim.x / kCluster) * kRowsPerBlock;
   double loss_sum = 0;
-  for (i64 first = i64(blockIdx.x / kCluster) * kRowsPerBlock; first < a.positions.count; first += step) {
+  const i64 start = in_order(a, blockIdx.x / kCluster, gridDim.x / kCluster) * kRowsPerBlock;
+  for (i64 first = start; first < a.positions.count; first += step) {
     // Groups past the end still take part in their warp's shuffles.
     const i64 row = first + (kRowsPerBlock > 1 ? threadIdx.x / kGroup : 0);
     const bool exists = kRowsPerBlock == 1 || row < a.positions.count;

@@ -71,7 +71,8 @@ cross_entropy(const __grid_constant__ Args a) {
   Real* x = reinterpret_cast<Real*>(dynamic_shared());
   Target* y = reinterpret_cast<Target*>(x + a.on_chip * a.classes);
   double loss_sum = 0;
-  for (i64 first = i64(blockIdx.x) * a.on_chip; first < a.positions.count; first += i64(gridDim.x) * a.on_chip) {
+  const i64 step = i64(gridDim.x) * a.on_chip;
+  for (i64 first = in_order(a, blockIdx.x, gridDim.x) * a.on_chip; first < a.positions.count; first += step) {
     const int rows = int(smaller(i64(a.on_chip), a.positions.count - first));
     const i64 start = first * a.classes;
     // Each label is asked for one step ahead, so that its wait overlaps other work.

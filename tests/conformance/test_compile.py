@@ -68,6 +68,7 @@ def test_module_among_other_work(torch_backend, subject):
 
 
 @every_op
+@pytest.mark.filterwarnings("error:Dynamo")
 def test_a_compiled_step_with_graph_breaks_around_the_op(torch_backend, subject):
     function = as_function(subject)
     by_hand = cl.value_and_grad(subject.entry.op, subject.sample.wrt)
