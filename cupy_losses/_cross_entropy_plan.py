@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable
+from math import isnan
 from typing import NamedTuple
 
 from . import _schedules
@@ -41,7 +41,9 @@ def class_axis(input: Spec, class_dim: int) -> int:
     return class_dim % len(input.shape)
 
 
-def _layout(input: Spec, target: Spec, axis: int, outputs: Outputs, heavy: bool) -> _schedules.Layout:
+def _layout(
+    input: Spec, target: Spec, axis: int, outputs: Outputs, heavy: bool
+) -> _schedules.Layout:
     """The five operands of cross_entropy.cuh, in the input's order in memory."""
 
     def across_classes(spec: Spec) -> Spec:
@@ -156,7 +158,9 @@ class CrossEntropyPlan:
         limits, cluster = device.limits, schedule.cluster
         steps = max(-(-layout.positions // schedule.positions_per_step), 1)
         blocks = min(steps, min(_MOST_BLOCKS, limits.max_grid[0]) // cluster) * cluster
-        one_wave = min(blocks, max(limits.multiprocessors * schedule.resident // cluster, 1) * cluster)
+        one_wave = min(
+            blocks, max(limits.multiprocessors * schedule.resident // cluster, 1) * cluster
+        )
         threads, shared = schedule.threads, schedule.shared
         backward_shared = shared + (0 if saves_totals else schedule.stash)
         self._loss_only = kernel.launcher(packer, blocks, threads, shared)
@@ -191,7 +195,9 @@ class CrossEntropyPlan:
         )
         launch = self._one_pass if x_grad or target_grad else self._loss_only
         losses, total = (scratch, 0 if self._total else result) if self._reduced else (result, 0)
-        launch(stream, x, target, weight, saved, x_grad, target_grad, assumed, losses, total, 0, 0, 0)
+        launch(
+            stream, x, target, weight, saved, x_grad, target_grad, assumed, losses, total, 0, 0, 0
+        )
         if self._total:
             self._total(stream, scratch, saved, result)
         if box:
@@ -212,6 +218,6 @@ class CrossEntropyPlan:
         x_grad, target_grad, _, _ = gradients
         if self._is_empty or not (x_grad or target_grad):
             return
-        launch = self._backward if math.isnan(assumed) else self._verify
+        launch = self._backward if isnan(assumed) else self._verify
         arrays = (x, target, weight, saved, x_grad, target_grad)
         launch(stream, *arrays, assumed, 0, 0, upstream, upstream_stride, hint)

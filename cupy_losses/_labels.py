@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ._positions import Axis, encode, merge_axes
-from .interop.mailbox import Mailbox, mailbox
+from .interop.mailbox import Mailbox, mailboxes
 from .interop.spec import INTEGERS, Spec, count
 from .kernels_cu.device import Device, Launch, Stream
 from .kernels_cu.sources import Program
@@ -84,13 +84,13 @@ class LabelCheck:
     ) -> Mailbox | None:
         """Returns the mailbox to wait on, once the main kernel is queued, unless nothing waits."""
         deferred = self._deferred or capturing
-        box = mailbox(self._device, deferred)
+        box = (mailboxes.deferred if deferred else mailboxes.awaited)[self._device]
         values = (labels, weight, normalizer, denominator, scratch, header, box.address, box.owner)
         for launch in self._launches:
             launch(stream, *values)
         if deferred:
             return None
-        box.event.record(stream)
+        box.record(stream)
         return box
 
 

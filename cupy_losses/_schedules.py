@@ -91,7 +91,9 @@ def _resident(limits: DeviceLimits, threads: int, registers: int) -> int:
 def _is_aligned(operand: Operand, width: int, strides: list[int]) -> bool:
     """Whether runs of `width` elements, `strides` apart, start on the boundary of their access."""
     access = min(width * operand.itemsize, _PIECE)
-    return not any(n % access for n in (operand.misalignment, *(s * operand.itemsize for s in strides)))
+    return not any(
+        n % access for n in (operand.misalignment, *(s * operand.itemsize for s in strides))
+    )
 
 
 # Rows
@@ -126,7 +128,7 @@ def _choose_rows(layout: Layout, limits: DeviceLimits) -> Schedule:
 
     # The smallest group that keeps the row on the chip, or else the largest. Smaller blocks
     # overlap each other's phases better, and one block is faster than a cluster.
-    ladder = [(threads, 1) for threads in (64, 128, 512, 1024)]
+    ladder = [(threads, 1) for threads in (64, 128, 256, 512, 1024)]
     ladder += [(threads, 8) for threads in (256, 512, 1024) if limits.max_cluster >= 8]
     for threads, cluster in ladder:
         threads = min(threads, most_threads)
@@ -172,7 +174,9 @@ _HELD_BUCKETS = (0, 2, 3, 4, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40)
 def _shares(classes: int, split: int, held: int) -> dict[str, int]:
     """`split` threads share a position's classes, and each holds up to `held` at a time."""
     looped = split * held < classes
-    sure = 0 if looped else max(n for n in _HELD_BUCKETS if n * split < max(classes, 1) and n < held)
+    sure = (
+        0 if looped else max(n for n in _HELD_BUCKETS if n * split < max(classes, 1) and n < held)
+    )
     return {"kSplit": split, "kHeld": held, "kSure": sure, "kLooped": looped}
 
 

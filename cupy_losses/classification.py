@@ -71,7 +71,7 @@ def cross_entropy(
     if inplace_backward is not False and inplace_backward is not True:
         raise TypeError(f"inplace_backward must be True or False, but is {inplace_backward!r}")
     options = (ignore_index, reduction, label_smoothing, softcap, z_loss, class_dim, check)
-    return Call(_CROSS_ENTROPY, (input, target, weight, normalizer), options, inplace_backward)
+    return _CROSS_ENTROPY, (input, target, weight, normalizer), options, inplace_backward
 
 
 def _check_options(options: Options) -> Options:
@@ -98,7 +98,9 @@ def _check_input(input: Spec, class_dim: int) -> None:
         raise ValueError(f"input has {classes} classes, over the limit of {MAX_CLASSES}")
 
 
-def _check_target(target: Spec, input: Spec, positions: tuple[int, ...], settings: Settings) -> None:
+def _check_target(
+    target: Spec, input: Spec, positions: tuple[int, ...], settings: Settings
+) -> None:
     _checks.require_dtype("target", target, ITEMSIZE, "integer labels or float probabilities")
     if target.dtype in FLOATS:
         if target.shape != input.shape:

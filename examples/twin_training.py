@@ -38,7 +38,9 @@ class Residual(nn.Module):
         super().__init__()
         stride = outputs // inputs
         self.body = nn.Sequential(
-            _convolution(inputs, outputs, 3, stride), nn.ReLU(), _convolution(outputs, outputs, 3, 1)
+            _convolution(inputs, outputs, 3, stride),
+            nn.ReLU(),
+            _convolution(outputs, outputs, 3, 1),
         )
         self.skip = _convolution(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from typing import Any
 
@@ -12,27 +12,27 @@ from torch._C import _are_functorch_transforms_active as _transforms_are_active
 from torch._C._autograd import _top_saved_tensors_default_hooks as _saved_tensor_hooks
 from torch.autograd import forward_ad
 
-from .op import Array, Call, Op
+from .op import Array, Call, Op, Options
 from .prepare import prepare
-from .runner import Wanted
-from .tape import Tape
+from .runner import Runner, Wanted
 from .torch_backend import TORCH
 
 
 def apply(call: Call) -> Array:
+    op, inputs, options, _ = call
     if _transforms_are_active():
-        return _Transformable.apply(call._replace(inputs=(), overwrite=False), *call.inputs)[0]
+        return _Transformable.apply(_Template(op, inputs, options), *inputs)[0]
     if _len_torch_dispatch_stack():  # a tracer or a fake mode, which must see an operator
         from . import compiled
 
         return compiled.apply(call)
     if (
-        (is_grad_enabled() and _any_requires_grad(*call.inputs))
+        (is_grad_enabled() and _any_requires_grad(*inputs))
         # These two must not be bypassed: one refuses the op, and the other records it.
         or forward_ad._current_level >= 0
         or _is_tracing()
     ):
-        return _apply_eager(call, *call.inputs)
+        return _apply_eager(call, *inputs)
     runner, inputs, addresses = prepare(TORCH, call)
     return runner.forward(inputs, addresses)[0]
 
@@ -63,6 +63,21 @@ def _without_numbers(inputs: Sequence[Array]) -> tuple[Array, ...]:
     return tuple(None if type(value) is float else value for value in inputs)
 
 
+class _Template:
+    """A call without its tensors, which autograd guards and frees."""
+
+    def __init__(
+        self, op: Op, inputs: Sequence[Any], options: Options, overwrite: bool = False
+    ) -> None:
+        self._op, self._options, self._overwrite = op, options, overwrite
+        self._numbers = [value if type(value) is float else None for value in inputs]
+
+    def prepare(self, tensors: Sequence[Array]) -> tuple[Runner, tuple[Array, ...], list[Any]]:
+        pairs = zip(tensors, self._numbers, strict=True)
+        inputs = tuple(number if tensor is None else tensor for tensor, number in pairs)
+        return prepare(TORCH, (self._op, inputs, self._options, self._overwrite))
+
+
 class _Eager(torch.autograd.Function):
     """Without `setup_context`, which makes every call several times as costly."""
 
@@ -70,33 +85,48 @@ class _Eager(torch.autograd.Function):
     def forward(ctx: Any, call: Call, *given: Array) -> Array:
         runner, inputs, addresses = prepare(TORCH, call)
         wanted = wanted_inputs(ctx.needs_input_grad[1:])
-        check_differentiable(call.op, runner.differentiable, wanted)
-        ctx.tape = tape = Tape()
-        moves = _saved_tensor_hooks(True) is not None
-        result, state = tape.forward(runner, call, inputs, addresses, wanted, moves)
+        if not runner.differentiable.issuperset(wanted):
+            check_differentiable(runner.op, runner.differentiable, wanted)
+        # Hooks on saved tensors (checkpointing, offloading) drop and rebuild them to save memory,
+        # which a gradient held until backward would undo.
+        stays = _saved_tensor_hooks(True) is None
+        result, state, pending = runner.forward(inputs, addresses, wanted if stays else ())
+        ctx.link = runner, addresses, wanted, pending, stays
         ctx.save_for_backward(state, *(_without_numbers(given) if runner.has_numbers else given))
         return result
 
     @staticmethod
     def backward(ctx: Any, upstream: Array) -> Any:
-        tape = ctx.tape
-        if tape.spent:
-            raise tape.spent_error()
-        state, *inputs = ctx.saved_tensors
-        if is_grad_enabled() or _transforms_are_active():
-            return None, *_Gradient.apply(tape.backward, state, upstream, *inputs)
-        return None, *tape.backward(inputs, state, upstream)
+        runner, addresses, wanted, pending, stays = ctx.link
+        if not pending:
+            runner.check_repeatable(wanted)
+        state, *tensors = ctx.saved_tensors
+        for index in runner.arrays:
+            stays = stays and tensors[index].data_ptr() == addresses[index]
+        is_recorded = is_grad_enabled() or _transforms_are_active()
+        if stays and not is_recorded:
+            stride = 0  # autograd has checked the shape, the type and the device
+            if not runner.is_scalar or upstream.is_neg() or not upstream.data_ptr():
+                upstream, stride = runner.adopt_upstream(upstream)
+            return None, *runner.backward(
+                tensors, addresses, state, upstream, stride, wanted, pending
+            )
+
+        pending.clear()
+        template = _Template(runner.op, addresses, runner.options, runner.overwrites)
+        gradients = _Gradient.apply if is_recorded else _Gradient.forward
+        return None, *gradients(template, wanted, state, upstream, *tensors)
 
 
 # Function.apply only adds checks for torch.func, which `apply` above has made.
-_apply_eager = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]
+_apply_eager = super(torch.autograd.Function, _Eager).apply
 
 
 class _Looped(torch.autograd.Function):
     """Supports `torch.vmap` with a call for each sample."""
 
     @classmethod
-    def vmap(cls, info: Any, dims: Sequence[Any], *values: Any) -> Any:  # type: ignore[override]
+    def vmap(cls, info: Any, dims: Sequence[Any], *values: Any) -> Any:
         def sample(i: int) -> list[Any]:
             pairs = zip(values, dims, strict=True)
             return [value.select(dim, i) if type(dim) is int else value for value, dim in pairs]
@@ -110,30 +140,20 @@ class _Transformable(_Looped):
     """The form that `torch.func` needs, where the saved state is an output."""
 
     @staticmethod
-    def forward(call: Call, *given: Array) -> tuple[Array, ...]:
-        runner, inputs, addresses = prepare(TORCH, call._replace(inputs=given))
+    def forward(template: _Template, *given: Array) -> tuple[Array, ...]:
+        runner, inputs, addresses = template.prepare(given)
         return runner.forward(inputs, addresses)[:2]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Array, ...]) -> None:
-        call, *given = inputs
-        ctx.call = call._replace(inputs=[v if type(v) is float else None for v in given])
-        ctx.mark_non_differentiable(output[1])
+        ctx.template, *given = inputs
         ctx.save_for_backward(output[1], *_without_numbers(given))
 
     @staticmethod
     def backward(ctx: Any, upstream: Array, _: Array) -> Any:
-        call, wanted = ctx.call, wanted_inputs(ctx.needs_input_grad[1:])
-
-        def gradients(tensors: Sequence[Array], state: Array, upstream: Array) -> Sequence[Array]:
-            given = [n if t is None else t for t, n in zip(tensors, call.inputs, strict=True)]
-            runner, inputs, addresses = prepare(TORCH, call._replace(inputs=tuple(given)))
-            check_differentiable(call.op, runner.differentiable, wanted)
-            # Under vmap the state is a row of a stack, and only a copy is aligned.
-            return runner.backward(inputs, addresses, state.clone(), upstream, wanted)
-
         state, *tensors = ctx.saved_tensors
-        return None, *_Gradient.apply(gradients, state, upstream, *tensors)
+        wanted = wanted_inputs(ctx.needs_input_grad[1:])
+        return None, *_Gradient.apply(ctx.template, wanted, state, upstream, *tensors)
 
 
 class _Gradient(_Looped):
@@ -145,9 +165,14 @@ class _Gradient(_Looped):
 
     @staticmethod
     def forward(
-        gradients: Callable[..., Sequence[Array]], state: Array, upstream: Array, *inputs: Array
+        template: _Template, wanted: Wanted, state: Array, upstream: Array, *tensors: Array
     ) -> tuple[Array, ...]:
-        return tuple(gradients(inputs, state, upstream))
+        runner, inputs, addresses = template.prepare(tensors)
+        check_differentiable(runner.op, runner.differentiable, wanted)
+        upstream, stride = runner.adopt_upstream(upstream)
+        if state.data_ptr() % 16:  # a row of a stack, under vmap
+            state = state.clone()
+        return tuple(runner.backward(inputs, addresses, state, upstream, stride, wanted, []))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:

@@ -12,6 +12,10 @@ from .spec import Spec
 
 HOST = -1  # in place of a GPU's index
 
+# An array's entry in the key is 16 plus its misalignment (0 if it has no memory), then its traits.
+# Any other value's is its type.
+Inspected = tuple[tuple[Array, ...], list[Any], tuple[Hashable, ...]]
+
 
 def library_of(kind: type) -> str:
     """An array type's name, for messages."""
@@ -34,8 +38,22 @@ class Backend(ABC):
         """Turns arrays into ones that kernels can address, and leaves anything else alone."""
         return values
 
+    def inspect(self, values: tuple[Array, ...]) -> Inspected:
+        """The adopted values, their addresses, and a key with an entry for each."""
+        values = self.adopt(values)
+        addresses: list[Any] = []
+        key: list[Any] = []
+        for value in values:
+            if isinstance(value, self.array_type):
+                addresses.append(address := self.address(value))
+                key.append((address and address & 15 | 16, *self.traits(value)))
+            else:
+                addresses.append(0 if value is None else value)
+                key.append(type(value))
+        return values, addresses, tuple(key)
+
     @abstractmethod
-    def traits(self, array: Array) -> Hashable:
+    def traits(self, array: Array) -> tuple[Hashable, ...]:
         """All that `describe` needs, as cheaply as the library gives it."""
 
     @abstractmethod

@@ -20,22 +20,23 @@ from .torch_backend import TORCH, spec_of
 
 def apply(call: Call) -> Array:
     """Traced by Dynamo. The op's name and options travel as one constant string."""
+    op, inputs, options, _ = call
     tensors, given = [], []
-    for index, value in enumerate(call.inputs):
+    for index, value in enumerate(inputs):
         if isinstance(value, Tensor):
             tensors.append(value)
-        elif isinstance(value, float | torch.SymFloat) and call.op.inputs[index] in call.op.numbers:
+        elif isinstance(value, float | torch.SymFloat) and op.inputs[index] in op.numbers:
             # As a tensor, a number can change without another compilation.
-            tensors.append(tensors[0].new_ones((), dtype=torch.float64) * value)
+            tensors.append(tensors[0].new_ones((), dtype=torch.float64) * inputs[index])
         else:
-            check_not_an_array(call.op, index, type(value), Tensor)
+            check_not_an_array(op, index, type(value), Tensor)
             continue
         given.append(index)
-    options = tuple(guard_scalar(v) if isinstance(v, int | float) else v for v in call.options)
-    return forward(_encode(call.op.name, tuple(given), call.op.check(options)), tensors)[0]
+    options = tuple(guard_scalar(v) if isinstance(v, int | float) else v for v in options)
+    return forward(_encode(op.name, tuple(given), op.check(options)), tensors)[0]
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _encode(*parts: object) -> str:
     return repr(parts)
 
@@ -49,12 +50,13 @@ def _decode(text: str, tensors: Sequence[Tensor]) -> tuple[Call, tuple[int, ...]
     inputs: list[Tensor | None] = [None] * len(OPS[name].inputs)
     for index, tensor in zip(given, tensors, strict=True):
         inputs[index] = tensor
-    return Call(OPS[name], tuple(inputs), options), given
+    return (OPS[name], tuple(inputs), options, False), given
 
 
 def _describe(call: Call) -> Outputs:
-    specs = [None if t is None else spec_of(t.shape, t.stride(), t.dtype) for t in call.inputs]
-    return call.op.describe(tuple(specs), call.options)
+    op, inputs, options, _ = call
+    specs = [None if t is None else spec_of(t.shape, t.stride(), t.dtype) for t in inputs]
+    return op.describe(tuple(specs), options)
 
 
 def _fake(like: Tensor, spec: Spec | None) -> Tensor:
@@ -76,7 +78,8 @@ def backward(
 ) -> list[Tensor]:
     """The gradients of the inputs `wanted`."""
     runner, inputs, addresses = prepare(TORCH, _decode(call, tensors)[0])
-    gradients: list[Any] = runner.backward(inputs, addresses, state, upstream, wanted)
+    upstream, stride = runner.adopt_upstream(upstream)
+    gradients: list[Any] = runner.backward(inputs, addresses, state, upstream, stride, wanted, [])
     return [gradients[index] for index in wanted]
 
 
@@ -98,9 +101,9 @@ def _(
 def _setup_context(ctx: Any, inputs: tuple[str, list[Tensor]], output: Sequence[Tensor]) -> None:
     ctx.call, tensors = inputs
     call, ctx.given = _decode(ctx.call, tensors)
-    ctx.wanted = wanted_inputs(tuple(t is not None and t.requires_grad for t in call.inputs))
+    ctx.wanted = wanted_inputs(tuple(t is not None and t.requires_grad for t in call[1]))
     differentiable = [index for index, spec in enumerate(_describe(call).gradients) if spec]
-    check_differentiable(call.op, differentiable, ctx.wanted)
+    check_differentiable(call[0], differentiable, ctx.wanted)
     ctx.save_for_backward(output[1], *tensors)
 
 

@@ -35,7 +35,7 @@ class CupyBackend(Backend):
     address = attrgetter("data.ptr")
     retain = staticmethod(keep_for_graph)
 
-    def traits(self, array: Array) -> Hashable:
+    def traits(self, array: Array) -> tuple[Hashable, ...]:
         return array.shape, array.strides, array.dtype, array.data.device_id
 
     def describe(self, name: str, traits: Any) -> tuple[Spec, int]:
@@ -53,7 +53,7 @@ class CupyBackend(Backend):
         return lambda: cupy.ndarray(shape, dtype, cupy.cuda.alloc(size), strides)
 
     def stream_getter(self, place: int) -> Callable[[], Stream]:
-        return partial(cupy.cuda.get_current_stream, place)
+        return lambda: cupy.cuda.get_current_stream(place).ptr
 
 
 CUPY = CupyBackend()

@@ -30,7 +30,7 @@ def operation(bind: Callable[P, Call]) -> Callable[P, Array]:
     def function(*args: P.args, **kwargs: P.kwargs) -> Array:
         call = bind(*args, **kwargs)
         torch = sys.modules.get("torch")
-        if torch is not None and isinstance(call.inputs[0], torch.Tensor):
+        if torch is not None and isinstance(call[1][0], torch.Tensor):
             if torch.compiler.is_dynamo_compiling():
                 from .compiled import apply
 
@@ -45,7 +45,7 @@ def operation(bind: Callable[P, Call]) -> Callable[P, Array]:
 
 
 def untraced(function: Callable[P, R]) -> Callable[P, R]:
-    """Keeps torch.compile out of a function that works on addresses, at the price of a graph break."""
+    """Keeps torch.compile out of a function that works on addresses, with a graph break."""
 
     @functools.wraps(function)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -72,7 +72,8 @@ def _autograd() -> Callable[[Call], Array]:
 
 
 def backend_for(call: Call) -> Backend:
-    first, name = call.inputs[0], call.op.inputs[0]
+    op, inputs, _, _ = call
+    first, name = inputs[0], op.inputs[0]
     if backend := _native_backend(first.__class__):
         return backend
     if hasattr(first, "__dlpack_device__"):

@@ -20,9 +20,9 @@ def backend_for(name: str, array: Array) -> Backend:
     """NumPy's backend or CuPy's, extended to take arrays of this type."""
     place = array.__dlpack_device__()[0]
     if place in (_CPU, _CUDA_HOST):
-        return _on_host(type(array))
+        return _on_host(array.__class__)
     if place in (_CUDA, _CUDA_MANAGED):
-        return _on_gpu(type(array))
+        return _on_gpu(array.__class__)
     raise TypeError(f"{name} is on DLPack device type {int(place)}, neither CUDA nor the CPU")
 
 
@@ -71,7 +71,7 @@ def _on_gpu(foreign_type: type) -> Backend:
         keep_for_graph(stream, capturing, read, made)
         if not capturing:
             done = cupy.cuda.Event(block=True, disable_timing=True)
-            done.record(stream)
+            cupy.cuda.runtime.eventRecord(done.ptr, stream)
             waiter.submit(lambda _: done.synchronize(), read)
 
     class BorrowingCupy(_Borrowing, CupyBackend):

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-import math
 from collections.abc import Hashable, Iterator
 from functools import cache, lru_cache
+from math import isnan, nan
 
 from ..kernels_cu.device import Device
 
@@ -20,15 +20,15 @@ class Guess:
     def __init__(self, address: int) -> None:
         self.address = address  # backward's kernel writes its upstream value here
         self._seen = ctypes.c_double.from_address(address)
-        self._seen.value = math.nan
+        self._seen.value = nan
         self._value = 1.0
         self._changes = 0  # in a row
 
     def next(self) -> float | None:
         """The value seen last, or None while it keeps changing: a miss costs a whole pass."""
         seen = self._seen.value
-        if not math.isnan(seen):
-            self._seen.value = math.nan
+        if not isnan(seen):
+            self._seen.value = nan
             self._changes = 0 if seen == self._value else self._changes + 1
             self._value = seen
         return self._value if self._changes < 2 and self._value != 0 else None

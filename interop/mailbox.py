@@ -64,7 +64,7 @@ class Mailbox:
         weakref.finalize(self, unused.insert, 0, self.mail)
         self.address = ctypes.addressof(self.mail)
         self.owner = next(_serials)
-        self.event = device.event()
+        self.record, self._wait, self._event = device.event()
         self.take()
 
     def take(self) -> str | None:
@@ -77,27 +77,25 @@ class Mailbox:
         return None
 
     def wait(self) -> None:
-        """Waits for the last `event.record`, and raises what was reported before it."""
-        self.event.synchronize()
-        if message := self.take():
+        """Waits for the last `record`, and raises what was reported before it."""
+        self._wait()
+        if self.mail.state and (message := self.take()):
             raise IndexError(message)
 
 
+class _ByDevice(dict[Device, Mailbox]):
+    def __missing__(self, device: Device) -> Mailbox:
+        return self.setdefault(device, Mailbox(device))
+
+
 class _Mailboxes(threading.local):
+    """This thread's, for the calls that wait and for those that do not."""
+
     def __init__(self) -> None:
-        self.awaited: dict[Device, Mailbox] = {}
-        self.deferred: dict[Device, Mailbox] = {}
+        self.awaited, self.deferred = _ByDevice(), _ByDevice()
 
 
-_mine = _Mailboxes()
-
-
-def mailbox(device: Device, deferred: bool) -> Mailbox:
-    """This thread's mailbox for calls that wait, or for those that do not."""
-    boxes = _mine.deferred if deferred else _mine.awaited
-    if device not in boxes:
-        boxes[device] = Mailbox(device)
-    return boxes[device]
+mailboxes = _Mailboxes()
 
 
 def _late(message: str) -> IndexError:
@@ -106,7 +104,7 @@ def _late(message: str) -> IndexError:
 
 def raise_arrived() -> None:
     """Raises what this thread's deferred checks have reported so far, without waiting."""
-    for box in _mine.deferred.values():
+    for box in mailboxes.deferred.values():
         if message := box.take():
             raise _late(message)
 

@@ -20,7 +20,7 @@ def element_strides(strides: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int
 
 def _native(value: Array) -> Array:
     if isinstance(value, np.ndarray | np.generic) and not np.ma.is_masked(value):
-        return np.require(value, value.dtype.newbyteorder("="), "AE")
+        return np.require(np.asarray(value), value.dtype.newbyteorder("="), "A")
     return value
 
 
@@ -31,7 +31,7 @@ class NumpyBackend(Backend):
     def adopt(self, values: tuple[Array, ...]) -> tuple[Array, ...]:
         return tuple(map(_native, values))
 
-    def traits(self, array: Array) -> Hashable:
+    def traits(self, array: Array) -> tuple[Hashable, ...]:
         return array.shape, array.strides, array.dtype, np.ma.is_masked(array)
 
     def describe(self, name: str, traits: Any) -> tuple[Spec, int]:
@@ -47,7 +47,7 @@ class NumpyBackend(Backend):
         return lambda: np.ndarray(spec.shape, dtype, np.empty(size, np.uint8), strides=strides)
 
     def stream_getter(self, place: int) -> Callable[[], Stream]:
-        return lambda: None
+        return lambda: 0
 
     def is_writable(self, array: Array) -> bool:
         return bool(array.flags.writeable)

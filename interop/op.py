@@ -79,8 +79,6 @@ class Op:
         OPS[self.name] = self
 
 
-class Call(NamedTuple):
-    op: Op
-    inputs: tuple[Array, ...]
-    options: Options  # as the caller gave them
-    overwrite: bool = False  # backward may write the first input's gradient over that input
+Call = tuple[Op, tuple[Array, ...], Options, bool]
+"""An op, its inputs, its options as the caller gave them, and whether backward may write the first
+input's gradient over that input."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any
 
@@ -13,35 +12,30 @@ from .op import Array, Call, Op, Options, Specs
 from .runner import Runner
 from .spec import ITEMSIZE, NUMBER, Spec, byte_range, count, may_overlap_itself
 
-_NO_MEMORY = -1  # in place of a misalignment
-
 
 def prepare(backend: Backend, call: Call) -> tuple[Runner, tuple[Array, ...], list[Any]]:
     """The call's runner, its inputs as the kernels read them, and their addresses."""
     op, inputs, options, overwrite = call
-    inputs = backend.adopt(inputs)
-    addresses: list[Any] = []
-    traits: list[Hashable] = []
-    for value in inputs:
-        if isinstance(value, backend.array_type):
-            try:
-                address = backend.address(value)
-                traits.append((backend.traits(value), address & 15 if address else _NO_MEMORY))
-            except RuntimeError as error:
-                raise _not_dense(op.inputs[len(addresses)]) from error
-            addresses.append(address)
-        else:
-            traits.append(type(value))
-            addresses.append(0 if value is None else value)
-    key = (backend, op, tuple(traits), options, simulator.current)
     try:
-        runner = _runner(*key, False)
-    except TypeError:
-        op.check(options)  # names an option that cannot be hashed
+        inputs, addresses, key = backend.inspect(inputs)
+        runner = _runner(backend, op, key, options, simulator.current, False)
+    except (TypeError, RuntimeError):
+        _blame(backend, call)
         raise
     if overwrite and backend.is_writable(inputs[0]) and _is_apart(runner.specs, addresses):
-        runner = _runner(*key, True)
+        runner = _runner(backend, op, key, options, simulator.current, True)
     return runner, inputs, addresses
+
+
+def _blame(backend: Backend, call: Call) -> None:
+    """Names an option that cannot be hashed, or an array that has no address."""
+    op, inputs, options, _ = call
+    op.check(options)
+    for name, value in zip(op.inputs, inputs, strict=True):
+        try:
+            backend.inspect((value,))
+        except RuntimeError as error:
+            raise _not_dense(name) from error
 
 
 def _not_dense(name: str) -> TypeError:
@@ -79,7 +73,7 @@ def check_not_an_array(op: Op, index: int, kind: type, array_type: type) -> Spec
 def _runner(
     backend: Backend,
     op: Op,
-    traits: tuple[Any, ...],
+    key: tuple[Any, ...],
     options: Options,
     simulated: Device,
     overwrites: bool,
@@ -87,12 +81,12 @@ def _runner(
     options = op.check(options)
     specs: list[Spec | None] = []
     places = []
-    for index, (name, entry) in enumerate(zip(op.inputs, traits, strict=True)):
+    for index, (name, entry) in enumerate(zip(op.inputs, key, strict=True)):
         if isinstance(entry, type):
             specs.append(check_not_an_array(op, index, entry, backend.array_type))
             continue
-        (spec, place), misalignment = backend.describe(name, entry[0]), max(entry[1], 0)
-        if entry[1] == _NO_MEMORY and count(spec.shape):
+        (spec, place), misalignment = backend.describe(name, entry[1:]), entry[0] & 15
+        if not entry[0] and count(spec.shape):
             raise _not_dense(name)
         if misalignment % ITEMSIZE.get(spec.dtype, 1):
             raise ValueError(f"{name} starts in the middle of a {spec.dtype} element: copy it")

@@ -15,12 +15,16 @@ from typing import Any
 from ..kernels_cu.device import Device
 from .backend import Backend, library_of, place_name
 from .guess import guess_for
-from .mailbox import raise_arrived
+from .mailbox import mailboxes, raise_arrived
 from .op import Addresses, Array, Op, Options, Specs
 from .spec import ITEMSIZE, NUMBER, Spec, dense
 
 Wanted = Sequence[int]  # the inputs whose gradient is asked for
 Gradients = list[Array | None]  # one for each input
+Written = tuple[Gradients, Addresses, float]  # their addresses, and the upstream value they are for
+Pending = list[Written | None]
+"""What forward leaves for the first backward, which takes it out: whoever gets the buffers may
+change them."""
 
 
 class Runner:
@@ -40,10 +44,16 @@ class Runner:
         ]
         if overwrites:
             outputs = outputs._replace(gradients=(specs[0], *outputs.gradients[1:]))
-        self.backend, self.specs, self.outputs, self.overwrites = backend, specs, outputs, overwrites
+        self.backend, self.specs, self.outputs, self.overwrites = (
+            backend,
+            specs,
+            outputs,
+            overwrites,
+        )
         self.plan = plan = op.plan(device, specs, options, outputs)
         self.arrays = [i for i, spec in enumerate(specs) if spec and spec is not NUMBER]
-        self.has_numbers = NUMBER in specs
+        self.op, self.options, self.has_numbers = op, options, NUMBER in specs
+        self.is_scalar = not outputs.result.shape
         self.differentiable = frozenset(i for i, spec in enumerate(outputs.gradients) if spec)
         one_pass = plan.one_pass is not None and not overwrites
         self.guess = guess_for(device, (op, plan.one_pass)) if one_pass else None
@@ -54,56 +64,42 @@ class Runner:
         self._scratch_offset = outputs.saved_bytes + -outputs.saved_bytes % 16
         state = Spec((self._scratch_offset + plan.scratch_bytes,), (1,), "uint8")
         self._new_state = backend.allocator(state, place)
-        self._no_gradients = (0,) * len(specs)
-
-    def _allocate_gradients(
-        self, inputs: Sequence[Array], wanted: Wanted
-    ) -> tuple[Gradients, Addresses]:
-        addresses = [0] * len(inputs)
-        gradients: Gradients = [None] * len(inputs)
-        for index in wanted:
-            if index == 0 and self.overwrites:
-                gradients[index] = self.backend.overwritten(inputs[index])
-            else:
-                gradients[index] = self._new_gradients[index]()
-            addresses[index] = self.backend.address(gradients[index])
-        return gradients, addresses
+        self._address, self._retain = backend.address, backend.retain
 
     def forward(
         self,
         inputs: Sequence[Array],
         addresses: Addresses,
         wanted: Wanted = (),
-        assumed: float = nan,
-        is_guess: bool = False,
-    ) -> tuple[Array, Array, tuple[Gradients, Addresses] | None]:
-        """The result, the saved state, and any `wanted` gradients for an upstream of `assumed`."""
-        device, backend = self._device, self.backend
-        if not device.is_current():
+        assumed: float | None = None,
+    ) -> tuple[Array, Array, Pending]:
+        """The result, the saved state, and perhaps the `wanted` gradients.
+
+        They are written for an upstream value of `assumed` or, given None, for a guess of it.
+        """
+        device, address = self._device, self._address
+        if device.current_index() != device.index:
             with device.made_current():
-                return self.forward(inputs, addresses, wanted, assumed, is_guess)
-        raise_arrived()
+                return self.forward(inputs, addresses, wanted, assumed)
+        if mailboxes.deferred:
+            raise_arrived()
         stream = self._stream()
-        capturing = device.is_capturing(stream)
+        capturing = stream != 0 and device.is_capturing(stream)
         result, state = self._new_result(), self._new_state()
+        saved = address(state)
         # A graph's backward may be replayed alone, when its buffer no longer holds the guess.
-        early = None
-        if wanted and not (capturing and is_guess):
-            early = self._allocate_gradients(inputs, wanted)
-        saved = backend.address(state)
+        if wanted and assumed is None and self.guess and not capturing:
+            assumed = self.guess.next()
+        if assumed is None or not self.guess:
+            wanted, assumed = (), nan
+        written = gradients, to, _ = self._allocate_gradients(inputs, wanted, assumed)
+        scratch = saved + self._scratch_offset
         self.plan.forward(
-            stream,
-            capturing,
-            addresses,
-            backend.address(result),
-            saved,
-            saved + self._scratch_offset,
-            early[1] if early else self._no_gradients,
-            assumed,
+            stream, capturing, addresses, address(result), saved, scratch, to, assumed
         )
-        if backend.retain:
-            backend.retain(stream, capturing, inputs, (result, state, *(early[0] if early else ())))
-        return result, state, early
+        if self._retain:
+            self._retain(stream, capturing, inputs, (result, state, *gradients))
+        return result, state, [written if wanted else None]
 
     def backward(
         self,
@@ -111,41 +107,55 @@ class Runner:
         addresses: Addresses,
         state: Array,
         upstream: Array,
+        stride: int,
         wanted: Wanted,
-        early: tuple[Gradients, Addresses] | None = None,
-        assumed: float = nan,
+        pending: Pending,
     ) -> Gradients:
-        """The `wanted` gradients, in the buffers `early` if forward wrote those for `assumed`."""
-        device, backend = self._device, self.backend
-        if not device.is_current():
+        """`upstream` and `stride` are as `adopt_upstream` returns them."""
+        device, address = self._device, self._address
+        if device.current_index() != device.index:
             with device.made_current():
-                return self.backward(inputs, addresses, state, upstream, wanted, early, assumed)
+                return self.backward(inputs, addresses, state, upstream, stride, wanted, pending)
         stream = self._stream()
-        capturing = device.is_capturing(stream)
-        upstream, stride = self._adopt_upstream(upstream)
-        if early is None or capturing:
-            early, assumed = self._allocate_gradients(inputs, wanted), nan
+        capturing = stream != 0 and device.is_capturing(stream)
+        written = pending.pop() if pending else None
+        if written is None or capturing:
+            written = self._allocate_gradients(inputs, wanted, nan)
+        gradients, to, assumed = written
+        hint = self.guess.address if self.guess and not capturing else 0
         self.plan.backward(
-            stream,
-            addresses,
-            backend.address(state),
-            early[1],
-            assumed,
-            backend.address(upstream),
-            stride,
-            self.guess.address if self.guess and not capturing else 0,
+            stream, addresses, address(state), to, assumed, address(upstream), stride, hint
         )
-        if backend.retain:
-            backend.retain(stream, capturing, (*inputs, state, upstream), early[0])
-        return early[0]
+        if self._retain:
+            self._retain(stream, capturing, (*inputs, state, upstream), gradients)
+        return gradients
 
-    def _adopt_upstream(self, given: Array) -> tuple[Array, int]:
+    def _allocate_gradients(
+        self, inputs: Sequence[Array], wanted: Wanted, assumed: float
+    ) -> Written:
+        addresses = [0] * len(inputs)
+        gradients: Gradients = [None] * len(inputs)
+        for index in wanted:
+            if self.overwrites and index == 0:
+                gradients[index] = self.backend.overwritten(inputs[index])
+            else:
+                gradients[index] = self._new_gradients[index]()
+            addresses[index] = self._address(gradients[index])
+        return gradients, addresses, assumed
+
+    def check_repeatable(self, wanted: Wanted) -> None:
+        """Before a backward that is not the first."""
+        if self.overwrites and 0 in wanted:
+            raise RuntimeError(
+                f"backward cannot run twice with inplace_backward=True: the first time replaced "
+                f"{self.op.inputs[0]} with its gradient"
+            )
+
+    def adopt_upstream(self, given: Array) -> tuple[Array, int]:
         """The upstream gradient as one value (stride 0) or C-contiguous (stride 1)."""
         backend, result = self.backend, self.outputs.result
         if not isinstance(given, backend.array_type) and isinstance(given, numbers.Real):
-            upstream = backend.allocator(dense((), result.dtype), self._place)()
-            backend.fill(upstream, float(given))
-            return upstream, 0
+            return self._filled(dense((), result.dtype), float(given)), 0
         (given,) = backend.adopt((given,))
         if not isinstance(given, backend.array_type):
             raise TypeError(
@@ -155,9 +165,13 @@ class Runner:
         stride = _upstream_stride(backend, backend.traits(given), result, self._place)
         if stride is not None and backend.address(given):  # torch's zeros may have no memory
             return given, stride
-        upstream = self._new_result()
-        backend.fill(upstream, given)
-        return upstream, 1 if result.shape else 0
+        return self._filled(result, given), 0 if self.is_scalar else 1
+
+    def _filled(self, spec: Spec, values: Array | float) -> Array:
+        with self._device.made_current():
+            array = self.backend.allocator(spec, self._place)()
+            self.backend.fill(array, values)
+        return array
 
 
 @lru_cache(maxsize=1024)

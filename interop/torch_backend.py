@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from functools import partial
+from types import NoneType
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch._C._dynamo import guards
 
 from ..kernels_cu.device import Stream
-from .backend import HOST, Backend
+from .backend import HOST, Backend, Inspected
 from .op import Array
 from .spec import Spec
 
@@ -19,16 +22,30 @@ def spec_of(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
 
 
 class TorchBackend(Backend):
-    array_type = torch.Tensor
-    address = staticmethod(torch.Tensor.data_ptr)
+    array_type = Tensor
+    address = staticmethod(Tensor.data_ptr)
 
     def adopt(self, values: tuple[Array, ...]) -> tuple[Array, ...]:
-        for value in values:
-            if isinstance(value, torch.Tensor) and value.is_neg():  # stored with the other sign
-                return tuple(v.resolve_neg() if isinstance(v, torch.Tensor) else v for v in values)
-        return values
+        # A negated view is stored with the other sign.
+        return tuple(v.resolve_neg() if isinstance(v, Tensor) else v for v in values)
 
-    def traits(self, array: Array) -> Hashable:
+    def inspect(self, values: tuple[Array, ...]) -> Inspected:
+        """The same as the general one, without its calls, for the usual inputs."""
+        addresses: list[Any] = []
+        key: list[Any] = []
+        for value in values:
+            if value is None:
+                addresses.append(0)
+                key.append(NoneType)
+            elif isinstance(value, Tensor) and not value.is_neg():
+                addresses.append(address := value.data_ptr())
+                alignment = address and address & 15 | 16
+                key.append((alignment, value.shape, value.stride(), value.dtype, value.device))
+            else:
+                return super().inspect(values)
+        return values, addresses, tuple(key)
+
+    def traits(self, array: Array) -> tuple[Hashable, ...]:
         return array.shape, array.stride(), array.dtype, array.device
 
     def describe(self, name: str, traits: Any) -> tuple[Spec, int]:
@@ -38,20 +55,15 @@ class TorchBackend(Backend):
         return spec_of(shape, strides, dtype), HOST if device.type == "cpu" else device.index
 
     def allocator(self, spec: Spec, place: int) -> Callable[[], Array]:
-        device = torch.device("cpu") if place == HOST else torch.device("cuda", place)
-        dtype = getattr(torch, spec.dtype)
-        return partial(torch.empty_strided, spec.shape, spec.strides, dtype=dtype, device=device)
+        # As torch's compiled code allocates: on the current device, without the dispatcher.
+        empty = getattr(guards, "_empty_strided_cpu" if place == HOST else "_empty_strided_cuda")
+        return partial(empty, spec.shape, spec.strides, getattr(torch, spec.dtype))
 
     def stream_getter(self, place: int) -> Callable[[], Stream]:
-        if place == HOST:
-            return lambda: None
-        from ..kernels_cu.gpu import external_stream
-
-        handle = torch._C._cuda_getCurrentRawStream
-        return lambda: external_stream(handle(place))
+        return (lambda: 0) if place == HOST else partial(torch._C._cuda_getCurrentRawStream, place)
 
     def fill(self, array: Array, values: Array | float) -> None:
-        if isinstance(values, torch.Tensor):
+        if isinstance(values, Tensor):
             array.copy_(values.detach())
         else:
             array.fill_(values)  # assigning a number would copy it from the host, and wait

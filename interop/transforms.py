@@ -7,11 +7,11 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .backend import Backend
 from .dispatch import backend_for, binders, untraced
 from .op import Array, Call, Op
 from .prepare import prepare
-from .runner import Gradients
-from .tape import Tape
+from .runner import Gradients, Pending, Wanted
 
 
 def _binder(op: Callable[..., Array]) -> Callable[..., Call]:
@@ -42,11 +42,21 @@ def _select(gradients: Gradients, chosen: Sequence[int | None]) -> tuple[Array |
 
 @untraced
 def _pull_back(
-    tape: Tape, inputs: Sequence[Array], state: Array, chosen: Sequence[int | None], upstream: Array
+    backend: Backend,
+    call: Call,
+    state: Array,
+    pending: Pending,
+    wanted: Wanted,
+    chosen: Sequence[int | None],
+    upstream: Array,
 ) -> tuple[Array | None, ...]:
-    if tape.spent:
-        raise tape.spent_error()
-    return _select(tape.backward(inputs, state, upstream), chosen)
+    runner, inputs, addresses = prepare(backend, call)
+    if not pending:
+        runner.check_repeatable(wanted)
+    upstream, stride = runner.adopt_upstream(upstream)
+    return _select(
+        runner.backward(inputs, addresses, state, upstream, stride, wanted, pending), chosen
+    )
 
 
 @untraced
@@ -55,23 +65,25 @@ def vjp(
 ) -> tuple[Array, Callable[[Array], tuple[Array | None, ...]]]:
     """Calls `op`, and returns its result with the function that differentiates it.
 
-    `pullback(upstream)` takes a number, or an array shaped like the result, and returns a tuple with
-    the gradient of each positional argument, or None for one that has none. It can be called again.
-    It reads the arguments, so leave them unchanged until then.
+    `pullback(upstream)` takes a number, or an array shaped like the result, and returns a tuple
+    with the gradient of each positional argument, or None for one that has none. It can be called
+    again. It reads the arguments, so leave them unchanged until then.
 
     >>> import numpy as np, cupy_losses as cl
-    >>> losses, pullback = cl.vjp(cl.cross_entropy, np.zeros((1, 2)), np.array([0]), reduction="none")
+    >>> logits, labels = np.zeros((1, 2)), np.array([0])
+    >>> losses, pullback = cl.vjp(cl.cross_entropy, logits, labels, reduction="none")
     >>> pullback(np.array([4.0]))
     (array([[-2.,  2.]]), None)
     """
     bind = _binder(op)
     call = bind(*args, **kwargs)
-    chosen, wanted = _inputs_at(bind, call.op, len(args), range(len(args)))
+    chosen, wanted = _inputs_at(bind, call[0], len(args), range(len(args)))
     runner, inputs, addresses = prepare(backend_for(call), call)
     wanted = tuple(runner.differentiable.intersection(wanted))
-    tape = Tape()
-    result, state = tape.forward(runner, call, inputs, addresses, wanted)
-    return result, functools.partial(_pull_back, tape, inputs, state, chosen)
+    result, state, pending = runner.forward(inputs, addresses, wanted)
+    return result, functools.partial(
+        _pull_back, runner.backend, call, state, pending, wanted, chosen
+    )
 
 
 def value_and_grad(
@@ -96,16 +108,20 @@ def value_and_grad(
     @untraced
     def with_gradient(*args: Any, **kwargs: Any) -> tuple[Array, Any]:
         call = bind(*args, **kwargs)
-        chosen, wanted = _inputs_at(bind, call.op, len(args), positions)
+        chosen, wanted = _inputs_at(bind, call[0], len(args), positions)
         runner, inputs, addresses = prepare(backend_for(call), call)
         wanted = tuple(runner.differentiable.intersection(wanted))
         if shape := runner.outputs.result.shape:
             raise ValueError(
-                f"value_and_grad needs a scalar, but {call.op.name} returns shape {shape} here: "
+                f"value_and_grad needs a scalar, but {runner.op.name} returns shape {shape} here: "
                 f"choose another reduction, or use vjp"
             )
-        result, state, early = runner.forward(inputs, addresses, wanted if runner.guess else (), 1.0)
-        gradients = early[0] if early else runner.backward(inputs, addresses, state, 1.0, wanted)
+        result, state, pending = runner.forward(inputs, addresses, wanted, 1.0)
+        if pending[0]:
+            gradients = pending[0][0]
+        else:
+            one = runner.adopt_upstream(1.0)
+            gradients = runner.backward(inputs, addresses, state, *one, wanted, pending)
         selected = _select(gradients, chosen)
         return result, selected if several else selected[0]
 

@@ -35,7 +35,7 @@ template <class T> struct Walk {
 };
 
 template <int N>
-DEVICE void load_round(const Args& a, const Offsets& offsets, int first, bool last_use, Piece<N>* held) {
+DEVICE void load_round(const Args& a, const Offsets& offsets, int first, Piece<N>* held) {
   Walk x(a, a.input, kInput, offsets, first);
   Walk y(a, a.target, kTarget, offsets, first);
   const int count = classes_from(a, first);
@@ -43,7 +43,7 @@ DEVICE void load_round(const Args& a, const Offsets& offsets, int first, bool la
   for (int i = 0; i < kHeld; ++i) {
     const Real* input = x.next();
     const Target* target = y.next();
-    if (i < kSure || i < count) held[i].load(input, target, last_use);
+    if (i < kSure || i < count) held[i].load(input, target, false);  // a hint measured slower
     else held[i] = Piece<N>::masked();
   }
 }
@@ -108,8 +108,7 @@ template <int N> DEVICE void process_pixels(const Args& a, i64 number, bool exis
 
   // The first loads leave before the labels are needed, so that the two waits overlap.
   Piece<N> held[kHeld] = {};
-  const bool reads_once = !kLooped || !wants_gradient(a) || has_totals(a);
-  if (exists) load_round(a, offsets, kLooped && has_totals(a) ? last_round : part, reads_once, held);
+  if (exists) load_round(a, offsets, kLooped && has_totals(a) ? last_round : part, held);
 
   const i64* next = a.positions.axis[a.positions.rank - 1].stride;
   Position at[N];
@@ -128,7 +127,7 @@ template <int N> DEVICE void process_pixels(const Args& a, i64 number, bool exis
     for (int p = 0; p < N; ++p) stats[p] = Stats::empty();
 #pragma unroll 1
     for (int first = part; first <= last_round; first += kRound) {
-      if (kLooped && exists && first != part) load_round(a, offsets, first, reads_once, held);
+      if (kLooped && exists && first != part) load_round(a, offsets, first, held);
 #pragma unroll
       for (int from = 0; from < kHeld; from += kBunch) {
 #pragma unroll
@@ -147,7 +146,7 @@ template <int N> DEVICE void process_pixels(const Args& a, i64 number, bool exis
   for (int p = 0; p < N; ++p) gradients[p] = Gradient(a, at[p], totals[p]);
 #pragma unroll 1
   for (int first = last_round; first >= 0; first -= kRound) {
-    if (kLooped && first != last_round) load_round(a, offsets, first, true, held);
+    if (kLooped && first != last_round) load_round(a, offsets, first, held);
     store_round(a, offsets, first, gradients, held);
     if (!kLooped) break;
   }

@@ -15,8 +15,8 @@ from .arguments import Arguments, Packer
 from .limits import DeviceLimits, Extent, KernelLimits, validate_launch
 from .sources import Program, source_of
 
-Stream = Any  # a cupy.cuda.Stream, or None in the simulator
-Function = Callable[[Extent, Extent, tuple[Any, ...], int, Stream], None]
+Stream = int  # a cudaStream_t; 0 is the default stream, and the simulator's only one
+Function = Callable[[Extent, Extent, tuple[Any, ...], int, Any], None]  # as CuPy launches
 Launch = Callable[..., None]  # takes the stream, then the per-call fields
 
 
@@ -27,31 +27,36 @@ class Kernel(NamedTuple):
     function: Function
     arguments: Arguments
     limits: KernelLimits
-    device: DeviceLimits
+    device: Device
 
     def launcher(self, packer: Packer, blocks: int, threads: int, shared: int = 0) -> Launch:
         """Validates a launch once, and returns the function that repeats it."""
         grid, block = (blocks,), (threads,)
-        validate_launch(self.name, grid, block, shared, self.device, self.limits)
-        function, (head, pack), void = self.function, packer, np.void
+        validate_launch(self.name, grid, block, shared, self.device.limits, self.limits)
+        function, wrap = self.function, self.device.wrap_stream
+        (head, pack), void = packer, np.void
 
         def launch(stream: Stream, *values: float) -> None:
-            function(grid, block, (void(head + pack(*values)),), shared, stream)
+            function(grid, block, (void(head + pack(*values)),), shared, wrap(stream))
 
         return launch
 
 
-class Event(ABC):
+class Event(NamedTuple):
     """A point in a stream that the host can wait for."""
 
-    @abstractmethod
-    def record(self, stream: Stream) -> None: ...
-
-    @abstractmethod
-    def synchronize(self) -> None: ...
+    record: Callable[[Stream], object]
+    wait: Callable[[], object]
+    owner: object = None
 
 
 class Device(ABC):
+    # These run on every call, so they are attributes that can be functions written in C.
+    index: int
+    current_index: Callable[[], int]  # of the calling thread's current device
+    wrap_stream: Callable[[Stream], Any]  # into what a Function takes
+    is_capturing: Callable[[Stream], bool]  # into a CUDA graph; not for the default stream
+
     def __init__(self, limits: DeviceLimits) -> None:
         self.limits = limits
         self.kernel = lru_cache(maxsize=1024)(self._kernel)
@@ -61,7 +66,7 @@ class Device(ABC):
         arguments = Arguments(source, name)
         in_clusters = re.search(rf"void CLUSTER_DIMS [^;{{]*\b{name}\(", source)
         function, limits = self.compile(source, name, program.cluster if in_clusters else 1)
-        return Kernel(name, function, arguments, limits, self.limits)
+        return Kernel(name, function, arguments, limits, self)
 
     @abstractmethod
     def compile(self, source: str, name: str, cluster: int) -> tuple[Function, KernelLimits]:
@@ -76,14 +81,6 @@ class Device(ABC):
 
     @abstractmethod
     def synchronize(self) -> None: ...
-
-    @abstractmethod
-    def is_capturing(self, stream: Stream) -> bool:
-        """Whether work on the stream goes into a CUDA graph."""
-
-    def is_current(self) -> bool:
-        """Whether this is the thread's current device."""
-        return True
 
     def made_current(self) -> AbstractContextManager[object]:
         return nullcontext()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from contextlib import AbstractContextManager
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import cast
 
 try:
@@ -19,6 +19,8 @@ from .device import Device, Event, Function, Stream
 from .limits import DeviceLimits, KernelLimits
 from .sources import NVRTC_OPTIONS
 
+__all__ = ["Gpu", "cupy", "gpu"]
+
 runtime = cupy.cuda.runtime
 
 _PORTABLE_AND_MAPPED = 3  # cudaHostAlloc flags
@@ -26,7 +28,8 @@ _PORTABLE_AND_MAPPED = 3  # cudaHostAlloc flags
 
 class Gpu(Device):
     def __init__(self, index: int) -> None:
-        self.index = index
+        self.index, self.current_index = index, runtime.getDevice
+        self.wrap_stream, self.is_capturing = _external_stream, runtime.streamIsCapturing
         properties = runtime.getDeviceProperties(index)
         super().__init__(
             DeviceLimits(
@@ -61,17 +64,12 @@ class Gpu(Device):
 
     def event(self) -> Event:
         with self.made_current():
-            return cast(Event, cupy.cuda.Event(disable_timing=True))
+            event = cupy.cuda.Event(disable_timing=True)
+        record, wait = runtime.eventRecord, runtime.eventSynchronize
+        return Event(partial(record, event.ptr), partial(wait, event.ptr), event)
 
     def synchronize(self) -> None:
         cupy.cuda.Device(self.index).synchronize()
-
-    def is_capturing(self, stream: Stream) -> bool:
-        # The default stream cannot capture, and asking it while another one does is an error.
-        return bool(stream.ptr and runtime.streamIsCapturing(stream.ptr))
-
-    def is_current(self) -> bool:
-        return bool(runtime.getDevice() == self.index)
 
     def made_current(self) -> AbstractContextManager[object]:
         return cast(AbstractContextManager[object], cupy.cuda.Device(self.index))
@@ -91,6 +89,5 @@ class _StreamHandle:
 
 
 @lru_cache(maxsize=256)
-def external_stream(handle: int) -> Stream:
-    """Another library's stream, by its `cudaStream_t`."""
+def _external_stream(handle: Stream) -> object:
     return cupy.cuda.Stream.from_external(_StreamHandle(handle))

@@ -56,7 +56,9 @@ def validate_launch(
     most = min(device.max_threads_per_block, kernel.max_threads)
     problem = None
     if threads > device.max_threads_per_block:
-        problem = f"has {threads} threads, over the limit of {device.max_threads_per_block} per block"
+        problem = (
+            f"has {threads} threads, over the limit of {device.max_threads_per_block} per block"
+        )
     elif threads * kernel.registers > device.registers_per_block:
         problem = (
             f"needs {threads} x {kernel.registers} registers, over the limit of "

@@ -9,7 +9,11 @@ from cupy_losses.interop.torch_backend import TorchBackend
 from .backends import BACKENDS, HAS_GPU, Plain, Torch
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # test processes run side by side

@@ -29,7 +29,9 @@ def cross_entropy(
         input = (softcap * torch.tanh(input / softcap)).masked_fill(input.isneginf(), -torch.inf)
     options = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
     if normalizer is None and not z_loss:
-        return torch.nn.functional.cross_entropy(input, target, weight, reduction=reduction, **options)
+        return torch.nn.functional.cross_entropy(
+            input, target, weight, reduction=reduction, **options
+        )
 
     losses = torch.nn.functional.cross_entropy(input, target, weight, reduction="none", **options)
     kept = torch.ones_like(losses, dtype=torch.bool) if soft else target != ignore_index

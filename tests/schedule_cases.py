@@ -75,14 +75,22 @@ CASES = [
     Case("rows of aligned probabilities", (5, 512), F32, {"kAligned": True}, soft=F16),
     Case("tiles", (3, 19, 20, 17), BF16, {"kSplit": 1}, channels_last),
     Case("tiles, offset", (1301, 3), F32, {"kSplit": 1}, offset, device=TINY),
-    Case("tiles of shared rows", (2, 150, 9, 7), F16, {"kSplit": 8}, channels_last, every_option=True),
+    Case(
+        "tiles of shared rows", (2, 150, 9, 7), F16, {"kSplit": 8}, channels_last, every_option=True
+    ),
     Case("tiles of probabilities", (301, 37), F64, {"kSplit": 2}, soft=F32, every_option=True),
     Case("pixels, packed", (3, 19, 12, 20), F32, {"entry_suffix": "_packed", "kSplit": 1}),
     Case("pixels, odd", (3, 19, 13, 21), F32, {"entry_suffix": "", "kSplit": 1}),
-    Case("pixels of a volume", (2, 14, 6, 5, 4), F16, {"entry_suffix": "_packed"}, every_option=True),
+    Case(
+        "pixels of a volume", (2, 14, 6, 5, 4), F16, {"entry_suffix": "_packed"}, every_option=True
+    ),
     Case("pixels, sliced", (2, 3, 21, 31), F64, {"entry_suffix": ""}, sliced, device=TINY),
-    Case("pixels, split", (2, 150, 14, 30), BF16, {"kSplit": 8, "kLooped": False}, device=FEW_BLOCKS),
+    Case(
+        "pixels, split", (2, 150, 14, 30), BF16, {"kSplit": 8, "kLooped": False}, device=FEW_BLOCKS
+    ),
     Case("pixels, transposed", (70, 1000), F32, {"kLooped": True}, transposed, every_option=True),
     Case("pixels with saved totals", (2, 2100, 18), BF16, {"kLooped": True}),
-    Case("pixels of probabilities", (2, 45, 8, 9), BF16, {"kSplit": 2}, soft=F32, every_option=True),
+    Case(
+        "pixels of probabilities", (2, 45, 8, 9), BF16, {"kSplit": 2}, soft=F32, every_option=True
+    ),
 ]

@@ -103,7 +103,11 @@ def test_numpy_arrays_in_any_byte_order_or_alignment():
 
 def test_numpy_scalars_as_options_and_labels():
     logits = np.array([1.0, 2, 3])
-    options = {"ignore_index": np.int32(7), "label_smoothing": np.float32(0), "normalizer": np.int64(2)}
+    options = {
+        "ignore_index": np.int32(7),
+        "label_smoothing": np.float32(0),
+        "normalizer": np.int64(2),
+    }
     assert_close(NUMPY.tensor(cl.cross_entropy(logits, np.int64(2), **options)), 0.2038, 1e-4)
 
 

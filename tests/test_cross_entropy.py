@@ -1,4 +1,4 @@
-"""Values of cross-entropy: its options, its numerics, and inputs that have broken other libraries."""
+"""Values of cross-entropy: options, numerics, and inputs that have broken other libraries."""
 
 import inspect
 import math
@@ -48,7 +48,9 @@ def test_torchs_options(backend, reduction, soft, weighted, smoothing):
 def test_our_options(backend, reduction, soft, options):
     logits, weight = 4 * torch.randn(6, 5, 4), torch.rand(5)
     target = torch.rand(6, 5, 4) if soft else torch.randint(-1, 5, (6, 4))
-    check_cross_entropy(backend, logits, target, weight, ignore_index=-1, reduction=reduction, **options)
+    check_cross_entropy(
+        backend, logits, target, weight, ignore_index=-1, reduction=reduction, **options
+    )
 
 
 @pytest.mark.parametrize(
@@ -202,7 +204,9 @@ def test_float16_gradient_survives_a_loss_scaler(backend):
     rows = 4096 if backend.device == "cuda" else 64  # the rest of the count comes as `normalizer`
     logits, labels = torch.zeros(rows, 32000, dtype=torch.float16), tensor([0] * rows)
     for _ in range(2):  # a wrong guess of the scale, then the right one
-        _, gradient = loss_and_gradient(backend, logits, labels, upstream=tensor(65536.0), normalizer=4096)
+        _, gradient = loss_and_gradient(
+            backend, logits, labels, upstream=tensor(65536.0), normalizer=4096
+        )
         assert (gradient[:, 1:] == tensor(5e-4, dtype=torch.float16)).all()
 
 
@@ -286,10 +290,18 @@ def test_signatures_follow_torch():
 
 
 def test_module_passes_every_option(torch_backend):
-    options = {"ignore_index": 1, "label_smoothing": 0.1, "softcap": 3.0, "z_loss": 0.1, "class_dim": -1}
+    options = {
+        "ignore_index": 1,
+        "label_smoothing": 0.1,
+        "softcap": 3.0,
+        "z_loss": 0.1,
+        "class_dim": -1,
+    }
     logits, labels, weight = torch.randn(2, 4, 5), torch.randint(5, (2, 4)), torch.rand(5)
     module = nn.CrossEntropyLoss(weight, **options).to(torch_backend.device)
-    expected = reference.cross_entropy(logits.double(), labels, weight.double(), normalizer=3, **options)
+    expected = reference.cross_entropy(
+        logits.double(), labels, weight.double(), normalizer=3, **options
+    )
     assert_close(module(*torch_backend.arrays(logits, labels), normalizer=3), expected)
 
 

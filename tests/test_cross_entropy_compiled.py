@@ -43,7 +43,9 @@ def test_a_changing_normalizer_does_not_keep_recompiling(torch_backend, kind):
 def test_changing_options_are_followed(torch_backend):
     function = torch.compile(cl.cross_entropy, fullgraph=True, dynamic=True, backend="aot_eager")
     args = torch.randn(6, 4), torch.arange(6) % 4
-    for options in ({"label_smoothing": s, "ignore_index": i} for s, i in [(0.1, 2), (0.2, 2), (0.3, 3)]):
+    for options in (
+        {"label_smoothing": s, "ignore_index": i} for s, i in [(0.1, 2), (0.2, 2), (0.3, 3)]
+    ):
         expected = reference.cross_entropy(args[0].double(), args[1], **options)
         assert_close(function(*torch_backend.arrays(*args), **options), expected)
 

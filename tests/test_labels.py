@@ -75,7 +75,10 @@ def test_any_label_is_bad_without_classes(backend):
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 def test_deferred_error_comes_once_from_the_next_call(backend, reduction):
-    args, options = (torch.randn(3, 3), tensor([0, 5, 1])), {"reduction": reduction, "check": "deferred"}
+    args, options = (
+        (torch.randn(3, 3), tensor([0, 5, 1])),
+        {"reduction": reduction, "check": "deferred"},
+    )
     loss, [gradient] = backend.differentiate(cl.cross_entropy, args, **options)
     assert loss.isnan()
     assert not gradient.any()

@@ -29,7 +29,12 @@ def room():
 )
 def test_past_32_bit_offsets(shape):
     logits = torch.empty(shape, dtype=torch.float16, device="cuda").normal_().requires_grad_()
-    labels = torch.randint(shape[1], shape[:1] + shape[2:], dtype=torch.int16 if shape[1] < 99 else torch.int32, device="cuda")
+    labels = torch.randint(
+        shape[1],
+        shape[:1] + shape[2:],
+        dtype=torch.int16 if shape[1] < 99 else torch.int32,
+        device="cuda",
+    )
     losses = cl.cross_entropy(logits, labels, reduction="none")
     total = cl.cross_entropy(logits, labels, reduction="sum")
     assert_close(total, losses.sum(dtype=torch.float64))
@@ -52,7 +57,9 @@ def test_more_positions_than_32_bits_count():
         cl.cross_entropy(logits, labels)
 
 
-@pytest.mark.parametrize("shape", [(16, 2, 256, 256), (16, 19, 256, 256), (512, 50257), (64, 262144)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(16, 2, 256, 256), (16, 19, 256, 256), (512, 50257), (64, 262144)], ids=str
+)
 def test_bits_repeat_when_many_blocks_race(shape):
     logits = torch.randn(shape, device="cuda", requires_grad=True)
     labels = torch.randint(shape[1], shape[:1] + shape[2:], device="cuda")
@@ -63,7 +70,9 @@ def test_bits_repeat_when_many_blocks_race(shape):
         return loss, *torch.autograd.grad(loss, logits)
 
     loss, gradient = step()
-    expected, [expected_gradient] = reference.differentiate(reference.cross_entropy, (logits, labels, weight))
+    expected, [expected_gradient] = reference.differentiate(
+        reference.cross_entropy, (logits, labels, weight)
+    )
     assert_close(loss, expected)
     assert_close(gradient, expected_gradient)
     for _ in range(20):
@@ -92,7 +101,9 @@ def test_while_torchs_cache_holds_all_memory():
 
 @pytest.mark.parametrize("in_place", [False, True])
 def test_memory_is_the_gradient_and_a_little_per_row(in_place):
-    logits = torch.randn(2, 513, 32000, dtype=torch.bfloat16, device="cuda")[:, :-1].requires_grad_()
+    logits = torch.randn(2, 513, 32000, dtype=torch.bfloat16, device="cuda")[
+        :, :-1
+    ].requires_grad_()
     labels = torch.randint(32000, (2, 512), device="cuda")
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()

@@ -26,7 +26,12 @@ LIGHT = KernelLimits(max_threads=1024, registers=32, static_shared=1024, cluster
         ((4, 4), (64, 64), LIGHT, "4096 threads, over the limit of 1024 per block"),
         ((1,), (1025,), LIGHT, "1025 threads"),
         ((1,), (1, 1, 128), LIGHT, r"largest block extents \(1024, 1024, 64\)"),
-        ((1,), (1024,), KernelLimits(512, 128, 0, 1), "1024 x 128 registers, over the limit of 65536"),
+        (
+            (1,),
+            (1024,),
+            KernelLimits(512, 128, 0, 1),
+            "1024 x 128 registers, over the limit of 65536",
+        ),
         ((1,), (512,), KernelLimits(256, 32, 0, 1), "compiled kernel's limit of 256"),
         ((1, 70000), (32,), LIGHT, "largest grid extents"),
         ((2**31,), (32,), LIGHT, "largest grid extents"),
@@ -36,7 +41,9 @@ LIGHT = KernelLimits(max_threads=1024, registers=32, static_shared=1024, cluster
     ],
 )
 def test_a_refusal_names_the_limit_and_a_launch_that_fits(grid, block, kernel, message):
-    with pytest.raises(cl.LaunchConfigError, match=f"cannot launch k on a test device.*{message}") as error:
+    with pytest.raises(
+        cl.LaunchConfigError, match=f"cannot launch k on a test device.*{message}"
+    ) as error:
         validate_launch("k", grid, block, 0, DEVICE, kernel)
     assert isinstance(error.value, ValueError)
     advice = dict(re.findall(r"(grid|block)=(\([\d, ]+\))", str(error.value)))

@@ -1,4 +1,4 @@
-"""Every kernel compiles for every supported GPU. CUPY_LOSSES_TEST_NVRTC lists the libraries to try."""
+"""Every kernel compiles for every supported GPU, with each library in CUPY_LOSSES_TEST_NVRTC."""
 
 import os
 import re

@@ -38,7 +38,9 @@ def train(backend, upstreams):
     for step, upstream in enumerate(map(torch.tensor, upstreams)):
         args = sample(rows=2 + step)
         _, [gradient] = backend.differentiate(cl.cross_entropy, args, upstream)
-        assert_close(gradient, reference.differentiate(reference.cross_entropy, args, upstream)[1][0])
+        assert_close(
+            gradient, reference.differentiate(reference.cross_entropy, args, upstream)[1][0]
+        )
 
 
 def test_a_steady_upstream_is_learnt_across_batch_sizes(backend, guesses):

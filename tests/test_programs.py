@@ -41,7 +41,10 @@ print(float(cl.value_and_grad(cl.cross_entropy)(xp.zeros((1, 2)), xp.asarray([0]
     assert python("-c", script).strip() == "0.5"
 
 
-@pytest.mark.parametrize(("missing", "module", "advice"), [("torch", "nn", "`torch`"), ("cupy", "kernels_cu.gpu", "`cuda13`")])
+@pytest.mark.parametrize(
+    ("missing", "module", "advice"),
+    [("torch", "nn", "`torch`"), ("cupy", "kernels_cu.gpu", "`cuda13`")],
+)
 def test_a_missing_library_names_its_extra(missing, module, advice):
     script = f"""
 import sys
@@ -55,9 +58,14 @@ except ImportError as error:
 
 
 def test_imports_go_one_way():
-    for folder, forbidden in [("kernels_cu", r"torch|interop|classification"), ("interop", r"classification|\.\._")]:
+    for folder, forbidden in [
+        ("kernels_cu", r"torch|interop|classification"),
+        ("interop", r"classification|\.\._"),
+    ]:
         for path in (ROOT / folder).rglob("*.py"):
-            assert not re.search(rf"^\s*(from|import) .*({forbidden})", path.read_text(), re.MULTILINE), path
+            assert not re.search(
+                rf"^\s*(from|import) .*({forbidden})", path.read_text(), re.MULTILINE
+            ), path
 
 
 def test_demo():
@@ -73,7 +81,9 @@ def test_twin_training():
     assert "the twins agree to 1e-06" in output
 
 
-@pytest.mark.parametrize("module", [classification, nn, transforms], ids=lambda module: module.__name__)
+@pytest.mark.parametrize(
+    "module", [classification, nn, transforms], ids=lambda module: module.__name__
+)
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(module)
     assert attempted
@@ -82,7 +92,9 @@ def test_docstring_examples(module):
 
 def code_blocks():
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
-        for number, code in enumerate(re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL)):
+        for number, code in enumerate(
+            re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL)
+        ):
             yield pytest.param(code, id=f"{path.name} {number}")
 
 

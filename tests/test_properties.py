@@ -25,12 +25,25 @@ def thresholds(itemsize, classes_innermost):
     def form(classes):
         inner, outer = (1, classes) if classes_innermost else (64, 1)
         logits, gradient = (_schedules.Operand(slot, inner, itemsize, 0) for slot in (0, 2))
-        layout = _schedules.Layout(classes, [Axis(64, (outer,) * 5)], [logits], [gradient], 4, itemsize == 8)
-        schedule = _schedules.choose(layout, DeviceLimits("H100"))
-        streams = schedule.name == "rows" and schedule.on_chip and (
-            classes * itemsize // 16 > schedule.settings["kGroup"] * (schedule.on_chip + schedule.settings["kHeld"])
+        layout = _schedules.Layout(
+            classes, [Axis(64, (outer,) * 5)], [logits], [gradient], 4, itemsize == 8
         )
-        return schedule.name, schedule.settings, schedule.threads, bool(streams), classes >= SAVES_TOTALS_FROM
+        schedule = _schedules.choose(layout, DeviceLimits("H100"))
+        streams = (
+            schedule.name == "rows"
+            and schedule.on_chip
+            and (
+                classes * itemsize // 16
+                > schedule.settings["kGroup"] * (schedule.on_chip + schedule.settings["kHeld"])
+            )
+        )
+        return (
+            schedule.name,
+            schedule.settings,
+            schedule.threads,
+            bool(streams),
+            classes >= SAVES_TOTALS_FROM,
+        )
 
     def between(low, high):  # of odd counts, so that alignment plays no part
         if form(low) == form(high):
@@ -55,7 +68,9 @@ def test_both_sides_of_every_threshold(plain_backend, layout):
 @st.composite
 def problems(draw):
     dtype = draw(st.sampled_from(FLOATS))
-    near = st.sampled_from([n for inner in (True, False) for n in thresholds(dtype.itemsize, inner) if n < 10**5])
+    near = st.sampled_from(
+        [n for inner in (True, False) for n in thresholds(dtype.itemsize, inner) if n < 10**5]
+    )
     classes = max(draw(near) + draw(st.integers(-3, 2)), 2)
     positions = draw(st.lists(st.integers(1, 9 if classes < 500 else 2), min_size=1, max_size=3))
     class_dim = draw(st.integers(0, len(positions)))
@@ -66,9 +81,16 @@ def problems(draw):
     if draw(st.integers(0, 3)) == 3:
         target = torch.randn(shape).softmax(class_dim).to(draw(st.sampled_from(FLOATS[1:3])))
     else:
-        target = torch.randint(-1, classes, positions).to(draw(st.sampled_from([torch.int64, torch.int32])))
+        target = torch.randint(-1, classes, positions).to(
+            draw(st.sampled_from([torch.int64, torch.int32]))
+        )
         target.view(-1)[0], options["ignore_index"] = classes - 1, -1
-    for name, value in [("label_smoothing", 0.1), ("softcap", 4.0), ("z_loss", 0.01), ("inplace_backward", True)]:
+    for name, value in [
+        ("label_smoothing", 0.1),
+        ("softcap", 4.0),
+        ("z_loss", 0.01),
+        ("inplace_backward", True),
+    ]:
         if draw(st.booleans()):
             options[name] = value
     layouts = st.sampled_from(LAYOUTS)
@@ -84,7 +106,9 @@ def test_random_problems_match_the_reference(plain_backend, problem):
 
 
 @settings(max_examples=25)
-@given(rows=st.integers(1, 40), classes=st.sampled_from([2, 19, 64, 1001]), seed=st.integers(0, 2**16))
+@given(
+    rows=st.integers(1, 40), classes=st.sampled_from([2, 19, 64, 1001]), seed=st.integers(0, 2**16)
+)
 def test_invariants(backend, rows, classes, seed):
     """Shifting a row changes nothing, its gradient sums to zero, and rows are independent."""
     torch.manual_seed(seed)

@@ -56,10 +56,14 @@ def test_ignored_and_bad_positions_are_inert(backend, case):
     options |= {"reduction": "none", "check": "deferred"}
     first = (0,) * target.ndim
     with backend.limited(**case.device):
-        clean, [expected] = backend.differentiate(cl.cross_entropy, (logits, target, weight), **options)
+        clean, [expected] = backend.differentiate(
+            cl.cross_entropy, (logits, target, weight), **options
+        )
         logits.movedim(1, -1)[target == -100] = torch.nan
         target[first] = 2**40
-        losses, [gradient] = backend.differentiate(cl.cross_entropy, (logits, target, weight), **options)
+        losses, [gradient] = backend.differentiate(
+            cl.cross_entropy, (logits, target, weight), **options
+        )
     with pytest.raises(IndexError, match=str(2**40)):
         cl.raise_pending_errors()
     assert losses[first].isnan()

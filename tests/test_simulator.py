@@ -10,7 +10,9 @@ from cupy_losses.kernels_cu.sources import inline_includes
 
 
 def simulate(body, *arrays, grid=(1,), block=(64,), shared=0, cluster=1):
-    names = ", ".join(f"{'float' if a.dtype == 'f4' else 'u32'}* {n}" for n, a in zip("xy", arrays, strict=False))
+    names = ", ".join(
+        f"{'float' if a.dtype == 'f4' else 'u32'}* {n}" for n, a in zip("xy", arrays, strict=False)
+    )
     source = inline_includes(
         f'#include "pack.cuh"\n#include "reduce.cuh"\nextern "C" __global__ void k({names}) {{\n'
         f"const int i = blockIdx.x * blockDim.x + threadIdx.x;\n{body}\n}}"
@@ -27,7 +29,8 @@ def ramp(count=64):
 def test_three_dimensional_launches():
     body = """
     const int block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-    const int n = ((block * blockDim.z + threadIdx.z) * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+    const int row = (block * blockDim.z + threadIdx.z) * blockDim.y + threadIdx.y;
+    const int n = row * blockDim.x + threadIdx.x;
     x[n] += n;
     """
     assert (simulate(body, np.zeros(720, "f4"), grid=(2, 3, 4), block=(5, 3, 2)) == ramp(720)).all()
@@ -61,8 +64,14 @@ def test_blocks_of_a_cluster_read_each_other():
         ("x[i] = Pack<float, 4>::load(x + 1, true).word[0];", "misaligned address"),
         ("if (i % 2) x[i] = lanes_reduce<32>(x[i], Sum());", "a lane that has exited"),
         ("if (i % 2) x[i] = lanes_reduce<32>(x[i], Sum()); else __syncthreads();", "would hang"),
-        ("x[i] = i % 2 ? lanes_reduce<32>(x[i], Sum()) : lanes_reduce<2>(x[i], Sum());", "different shuffles"),
-        ("if (blockIdx.x) x[0] = *cluster_peer((float*)dynamic_shared(), 0);", "after it has exited"),
+        (
+            "x[i] = i % 2 ? lanes_reduce<32>(x[i], Sum()) : lanes_reduce<2>(x[i], Sum());",
+            "different shuffles",
+        ),
+        (
+            "if (blockIdx.x) x[0] = *cluster_peer((float*)dynamic_shared(), 0);",
+            "after it has exited",
+        ),
     ],
     ids=lambda value: value[:20],
 )

@@ -73,7 +73,9 @@ def test_dlpack_arrays(plain_backend):
     logits, labels, up = plain_backend.arrays(*args, upstream)
     options = {"reduction": "none", "inplace_backward": True}
     losses, pullback = cl.vjp(cl.cross_entropy, Foreign(logits), Foreign(labels), **options)
-    expected, [gradient] = reference.differentiate(reference.cross_entropy, args, upstream, **options)
+    expected, [gradient] = reference.differentiate(
+        reference.cross_entropy, args, upstream, **options
+    )
     assert_close(plain_backend.tensor(losses), expected)
     assert_close(plain_backend.tensor(pullback(Foreign(up))[0]), gradient)
     assert torch.equal(plain_backend.tensor(logits), args[0])  # another library's is never written
@@ -87,7 +89,10 @@ def test_dlpack_arrays(plain_backend):
 def test_jax_arrays(monkeypatch, platform, answers_in, dtype):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     jax = pytest.importorskip("jax")
-    args = (torch.randn(64, 1000).to(getattr(torch, dtype)), torch.randint(1000, (64,), dtype=torch.int32))
+    args = (
+        torch.randn(64, 1000).to(getattr(torch, dtype)),
+        torch.randint(1000, (64,), dtype=torch.int32),
+    )
     device = jax.devices(platform)[0]
     logits, labels = (jax.device_put(np.array(a), device) for a in NUMPY.arrays(*args))
     loss, gradient = cl.value_and_grad(cl.cross_entropy)(logits, labels)

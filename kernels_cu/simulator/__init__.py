@@ -9,24 +9,23 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
-from ..device import Device, Event, Function, Stream
+from ..device import Device, Event, Function
 from ..limits import DeviceLimits, Extent, KernelLimits
 
 _one_at_a_time = threading.RLock()  # the scheduler's state is global
 _mapped: list[ctypes.Array[ctypes.c_char]] = []
 
 
-class _Finished(Event):
-    """A simulated launch has ended when it returns."""
-
-    def record(self, stream: Stream) -> None:
-        pass
-
-    def synchronize(self) -> None:
-        pass
+def _nothing(*_: object) -> bool:
+    return False
 
 
 class Simulator(Device):
+    """A launch has ended when it returns, so there is nothing to wait for."""
+
+    index = 0
+    current_index = wrap_stream = is_capturing = staticmethod(_nothing)
+
     def compile(self, source: str, name: str, cluster: int) -> tuple[Function, KernelLimits]:
         from . import build
 
@@ -34,7 +33,9 @@ class Simulator(Device):
             entry = build.load(source)[f"simulate_{name}"]
         entry.restype = ctypes.c_char_p
 
-        def run(grid: Extent, block: Extent, values: tuple[Any, ...], shared: int, _: Stream) -> None:
+        def run(
+            grid: Extent, block: Extent, values: tuple[Any, ...], shared: int, _: object
+        ) -> None:
             pointers = (ctypes.c_char_p * len(values))(*(value.tobytes() for value in values))
             shape = (ctypes.c_uint * 8)(*(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], cluster, shared)
             with _one_at_a_time:
@@ -50,14 +51,11 @@ class Simulator(Device):
         return ctypes.addressof(memory)
 
     def event(self) -> Event:
-        return _Finished()
+        return Event(_nothing, _nothing)
 
     def synchronize(self) -> None:
         with _one_at_a_time:
             pass
-
-    def is_capturing(self, stream: Stream) -> bool:
-        return False
 
 
 _simulator = lru_cache(maxsize=None)(Simulator)

@@ -19,7 +19,12 @@ from ..sources import inline_includes
 _KERNEL_NAME = re.compile(r'extern "C" __global__[^{;]*?(\w+)\([^()]*\)\s*\{')
 _FLAGS: tuple[str, ...] = (
     *("-std=c++17", "-O2", "-shared", "-fPIC", "-pthread", "-w"),
-    *("-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-fno-semantic-interposition"),
+    *(
+        "-fno-strict-aliasing",
+        "-fno-math-errno",
+        "-fno-trapping-math",
+        "-fno-semantic-interposition",
+    ),
 )
 if platform.system() == "Darwin":
     _FLAGS += ("-undefined", "dynamic_lookup")

@@ -100,7 +100,9 @@ class Subject:
 
     def expected(self, args, upstream=None):
         sample = self.sample
-        return reference.differentiate(self.entry.reference, args, upstream, sample.wrt, **sample.options)
+        return reference.differentiate(
+            self.entry.reference, args, upstream, sample.wrt, **sample.options
+        )
 
     def result_dtype(self, args):
         dtype = args[0].dtype

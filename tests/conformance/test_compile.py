@@ -63,7 +63,9 @@ def test_module_among_other_work(torch_backend, subject):
         with torch.autocast(torch_backend.device, torch.bfloat16):
             return module(first * 2, *rest) / 4
 
-    for actual, expected in zip(step(torch.compile(function, fullgraph=True)), step(function), strict=True):
+    for actual, expected in zip(
+        step(torch.compile(function, fullgraph=True)), step(function), strict=True
+    ):
         assert_close(actual, expected)
 
 

@@ -86,7 +86,7 @@ def test_inputs_on_a_device_that_is_not_current(gpu_backend, subject, monkeypatc
         def __exit__(self, *_):
             depth.pop()
 
-    monkeypatch.setattr(device, "is_current", lambda: bool(depth))
+    monkeypatch.setattr(device, "current_index", lambda: 0 if depth else 1)
     monkeypatch.setattr(device, "made_current", Switch)
     subject.check(args, *subject.differentiate(gpu_backend, args))
     assert (len(entered), len(depth)) == (2, 0)  # once in forward and once in backward
@@ -195,7 +195,9 @@ def test_value_and_grad_in_a_cupy_graph(subject):
 
 @every_labelled_sample
 def test_a_deferred_error_is_not_raised_before_its_kernel_has_run(subject):
-    good, bad = (TORCH_CUDA.arrays(*args) for args in (subject.args(), spoil(subject, subject.args())))
+    good, bad = (
+        TORCH_CUDA.arrays(*args) for args in (subject.args(), spoil(subject, subject.args()))
+    )
     subject(*good, check="deferred")
     torch.cuda._sleep(10 * BUSY_CYCLES)
     subject(*bad, check="deferred")

@@ -1,6 +1,7 @@
 """The behaviour that every op keeps, on every backend. Outputs start as NaN: see ../conftest.py."""
 
 import gc
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -57,7 +58,9 @@ def test_inputs_are_untouched_and_bits_repeat(backend, subject):
     *arrays, up = backend.arrays(*args, upstream)
     runs = []
     for _ in range(3):
-        result, pullback = backend.vjp(subject.entry.op, arrays, subject.sample.wrt, **subject.sample.options)
+        result, pullback = backend.vjp(
+            subject.entry.op, arrays, subject.sample.wrt, **subject.sample.options
+        )
         runs += [[backend.tensor(a) for a in (result, *pullback(up))] for _ in range(2)]
     for run in runs[1:]:
         for first, again in zip(runs[0], run, strict=True):
@@ -91,7 +94,9 @@ def test_a_gradient_penalty_is_right_or_refused(torch_backend, subject):
     if isinstance(outcome, str):
         assert "no second derivative" in outcome
         return
-    for actual, expected in zip(outcome, penalised(exact, *subject.leaves(torch_backend, args)), strict=True):
+    for actual, expected in zip(
+        outcome, penalised(exact, *subject.leaves(torch_backend, args)), strict=True
+    ):
         assert_close(actual, expected)
 
 
@@ -170,12 +175,14 @@ def test_changing_shapes_leak_nothing(backend, subject):
     def run(steps):
         for step in range(steps):
             args = [array[: 1 + step % shapes] for array in whole]
-            backend.vjp(subject.entry.op, args, subject.sample.wrt, **subject.sample.options)[1](one)
+            backend.vjp(subject.entry.op, args, subject.sample.wrt, **subject.sample.options)[1](
+                one
+            )
         gc.collect()
-        return backend.device_bytes(), len(gc.get_objects())
+        return backend.device_bytes(), sys.getallocatedblocks()
 
     run(shapes)
-    device_before, objects_before = run(shapes)
-    device_after, objects_after = run(steps + -steps % shapes)
+    device_before, blocks_before = run(shapes)
+    device_after, blocks_after = run(steps + -steps % shapes)
     assert device_after == device_before
-    assert objects_after - objects_before < 100
+    assert blocks_after - blocks_before < steps / 10

@@ -138,7 +138,9 @@ def test_torch_func_grad(torch_backend, subject):
         result = subject(*tensors)
         return result.sum(), result
 
-    gradients, result = torch.func.grad(total, subject.sample.wrt, has_aux=True)(*torch_backend.arrays(*args))
+    gradients, result = torch.func.grad(total, subject.sample.wrt, has_aux=True)(
+        *torch_backend.arrays(*args)
+    )
     subject.check(args, result, gradients)
 
 
@@ -146,7 +148,9 @@ def test_torch_func_grad(torch_backend, subject):
 def test_per_sample_gradients_with_vmap(torch_backend, subject):
     each = [subject.args() for _ in range(3)]
     stacked = torch_backend.arrays(*map(torch.stack, zip(*each, strict=True)))
-    gradients, results = torch.vmap(torch.func.grad_and_value(subject, subject.sample.wrt))(*stacked)
+    gradients, results = torch.vmap(torch.func.grad_and_value(subject, subject.sample.wrt))(
+        *stacked
+    )
     for i, args in enumerate(each):
         subject.check(args, results[i], [gradient[i] for gradient in gradients])
 

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV := .venv
+COMMA := ,
+RUN := $(VENV)/bin/python -m
+
+# The newest CUDA that the driver supports: empty without a driver, or with one older than CUDA 12.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA (UMD )?Version: *(1[2-9]|[2-9][0-9]).*/\2/p')
+CUPY := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13))
+# The torch on PyPI is built for CUDA 13.
+TORCH := torch==2.13.0 $(if $(filter 12,$(CUDA)),--extra-index-url https://download.pytorch.org/whl/cu126)
+
+.PHONY: demo test lint sanitize
+
+demo: $(VENV)/has-package
+	$(RUN) cupy_losses
+
+test: $(VENV)/has-tools
+	$(RUN) pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+
+lint: $(VENV)/has-tools
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+
+# Every schedule in the simulator, under AddressSanitizer and UBSan. Needs g++.
+sanitize: $(VENV)/has-tools
+	CXX=g++ CUPY_LOSSES_CXXFLAGS="-O1 -fsanitize=address,undefined -fno-sanitize-recover=all" \
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 \
+	$(RUN) pytest --numprocesses auto --maxprocesses 8 --capture sys -k "numpy or sanitizer" \
+		tests/test_schedules.py tests/test_sanitizers.py
+
+$(VENV)/has-package: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(RUN) pip install --quiet --editable ".$(if $(CUPY),[$(CUPY)])"
+	touch $@
+
+$(VENV)/has-tools: $(VENV)/has-package
+	$(RUN) pip install --quiet --editable ".[test,lint$(CUPY:%=$(COMMA)%)]" $(TORCH)
+	touch $@
