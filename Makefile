@@ -9,7 +9,7 @@ CUPY := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13))
 # The torch on PyPI is built for CUDA 13.
 TORCH := torch==2.13.0 $(if $(filter 12,$(CUDA)),--extra-index-url https://download.pytorch.org/whl/cu126)
 
-.PHONY: demo test lint sanitize
+.PHONY: demo test lint sanitize sanitize-gpu
 
 demo: $(VENV)/has-package
 	$(RUN) cupy_losses
@@ -29,6 +29,13 @@ sanitize: $(VENV)/has-tools
 	ASAN_OPTIONS=detect_leaks=0 \
 	$(RUN) pytest --numprocesses auto --maxprocesses 8 --capture sys -k "numpy or sanitizer" \
 		tests/test_schedules.py tests/test_sanitizers.py
+
+# Every schedule on the GPU. Needs compute-sanitizer, from the CUDA toolkit.
+sanitize-gpu: $(VENV)/has-tools
+	for tool in memcheck racecheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+		--report-api-errors no $(RUN) pytest -k torch_cuda tests/test_schedules.py || exit; \
+	done
 
 $(VENV)/has-package: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -31,7 +31,7 @@ def microseconds(*steps: Step) -> list[float]:
     sizes = []
     for step in steps:
         _batch(step, 5)
-        sizes.append(max(20, round(_SECONDS_PER_BATCH / _batch(step, 5))))
+        sizes.append(max(40, round(_SECONDS_PER_BATCH / _batch(step, 5))))
     rounds = [list(map(_batch, steps, sizes)) for _ in range(_BATCHES)]
     return [1e6 * statistics.median(times) for times in zip(*rounds, strict=True)]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from math import isnan
 from typing import NamedTuple
 
 from . import _schedules
@@ -82,7 +81,8 @@ def _layout(
 class CrossEntropyPlan:
     def __init__(self, device: Device, specs: Specs, options: Options, outputs: Outputs) -> None:
         input, target, weight, normalizer = specs
-        assert input is not None and target is not None
+        assert input is not None
+        assert target is not None
         settings = Settings._make(options)
         soft, smoothed = target.dtype in FLOATS, settings.label_smoothing > 0
         axis = class_axis(input, settings.class_dim)
@@ -218,6 +218,6 @@ class CrossEntropyPlan:
         x_grad, target_grad, _, _ = gradients
         if self._is_empty or not (x_grad or target_grad):
             return
-        launch = self._backward if isnan(assumed) else self._verify
+        launch = self._verify if assumed == assumed else self._backward  # NaN: no guess
         arrays = (x, target, weight, saved, x_grad, target_grad)
         launch(stream, *arrays, assumed, 0, 0, upstream, upstream_stride, hint)

@@ -133,7 +133,11 @@ def _choose_rows(layout: Layout, limits: DeviceLimits) -> Schedule:
     for threads, cluster in ladder:
         threads = min(threads, most_threads)
         schedule = rows(layout, limits, threads, threads * cluster, held, registers)
-        if (held + schedule.on_chip) * threads * cluster >= pieces:
+        # A small block that leans on shared memory is slower than the next larger one.
+        kept = (
+            schedule.on_chip if threads >= 512 or cluster > 1 else min(schedule.on_chip, held // 2)
+        )
+        if (held + kept) * threads * cluster >= pieces:
             break
     return schedule
 

@@ -119,7 +119,8 @@ def _check_target(
 
 def _describe(specs: Specs, options: Options) -> Outputs:
     input, target, weight, normalizer = specs
-    assert input is not None and target is not None
+    assert input is not None
+    assert target is not None
     settings = Settings._make(options)
     _check_input(input, settings.class_dim)
     axis = class_axis(input, settings.class_dim)

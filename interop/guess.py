@@ -9,7 +9,7 @@ import ctypes
 import itertools
 from collections.abc import Hashable, Iterator
 from functools import cache, lru_cache
-from math import isnan, nan
+from math import nan
 
 from ..kernels_cu.device import Device
 
@@ -19,16 +19,16 @@ _SLOTS = 512
 class Guess:
     def __init__(self, address: int) -> None:
         self.address = address  # backward's kernel writes its upstream value here
-        self._seen = ctypes.c_double.from_address(address)
-        self._seen.value = nan
+        self._seen = memoryview((ctypes.c_char * 8).from_address(address)).cast("B").cast("d")
+        self._seen[0] = nan
         self._value = 1.0
         self._changes = 0  # in a row
 
     def next(self) -> float | None:
         """The value seen last, or None while it keeps changing: a miss costs a whole pass."""
-        seen = self._seen.value
-        if not isnan(seen):
-            self._seen.value = nan
+        seen = self._seen[0]
+        if seen == seen:  # NaN until a backward has run
+            self._seen[0] = nan
             self._changes = 0 if seen == self._value else self._changes + 1
             self._value = seen
         return self._value if self._changes < 2 and self._value != 0 else None

@@ -63,12 +63,13 @@ class Mailbox:
             self.mail = unused.pop()
         weakref.finalize(self, unused.insert, 0, self.mail)
         self.address = ctypes.addressof(self.mail)
+        self._state = memoryview(self.mail).cast("B").cast("Q")  # quicker to read than the field
         self.owner = next(_serials)
         self.record, self._wait, self._event = device.event()
         self.take()
 
     def take(self) -> str | None:
-        if self.mail.state != _FULL:
+        if self._state[0] != _FULL:
             return None
         owner, message = _read(self.mail)
         if owner == self.owner:
@@ -79,7 +80,7 @@ class Mailbox:
     def wait(self) -> None:
         """Waits for the last `record`, and raises what was reported before it."""
         self._wait()
-        if self.mail.state and (message := self.take()):
+        if self._state[0] and (message := self.take()):
             raise IndexError(message)
 
 

@@ -44,15 +44,11 @@ class Runner:
         ]
         if overwrites:
             outputs = outputs._replace(gradients=(specs[0], *outputs.gradients[1:]))
-        self.backend, self.specs, self.outputs, self.overwrites = (
-            backend,
-            specs,
-            outputs,
-            overwrites,
-        )
+        self.backend, self.op, self.specs, self.options = backend, op, specs, options
+        self.outputs, self.overwrites = outputs, overwrites
         self.plan = plan = op.plan(device, specs, options, outputs)
         self.arrays = [i for i, spec in enumerate(specs) if spec and spec is not NUMBER]
-        self.op, self.options, self.has_numbers = op, options, NUMBER in specs
+        self.has_numbers = NUMBER in specs
         self.is_scalar = not outputs.result.shape
         self.differentiable = frozenset(i for i, spec in enumerate(outputs.gradients) if spec)
         one_pass = plan.one_pass is not None and not overwrites
