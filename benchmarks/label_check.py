@@ -1,4 +1,4 @@
-"""What waiting for the label check costs a whole training step: `python -m benchmarks.label_check`."""
+"""What the label check's wait costs a training step: `python -m benchmarks.label_check`."""
 
 from __future__ import annotations
 
@@ -24,6 +24,15 @@ def training_step(model: nn.Module, loss: Loss, inputs: Tensor, labels: Tensor) 
     return step
 
 
+def torch_with_a_wait(logits: Tensor, labels: Tensor) -> Tensor:
+    """The control: what any wait at this point costs, whoever computes the loss."""
+    before = torch.cuda.Event()
+    before.record()
+    loss = nn.functional.cross_entropy(logits, labels)
+    before.synchronize()
+    return loss
+
+
 def main() -> None:
     torch.manual_seed(0)
     small = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10))
@@ -35,15 +44,17 @@ def main() -> None:
     losses = (
         cl.cross_entropy,
         partial(cl.cross_entropy, check="deferred"),
+        torch_with_a_wait,
         nn.functional.cross_entropy,
     )
     print(f"{torch.cuda.get_device_name()}: microseconds per training step\n")
-    print('| model | check="now" | check="deferred" | cost of waiting | torch\'s loss |')
-    print("|---|--:|--:|--:|--:|")
+    print('| model | check="now" | check="deferred" | cost | torch, waiting | torch | cost |')
+    print("|---|--:|--:|--:|--:|--:|--:|")
     for name, (model, batch) in jobs.items():
         steps = (training_step(model.cuda(), loss, *batch) for loss in losses)
-        now, deferred, torchs = microseconds(*steps)
-        print(f"| {name} | {now:.0f} | {deferred:.0f} | {now / deferred - 1:.1%} | {torchs:.0f} |")
+        times = microseconds(*steps)
+        cells = [f"{a:.0f} | {b:.0f} | {a / b - 1:.1%}" for a, b in (times[:2], times[2:])]
+        print("|", " | ".join([name, *cells]), "|")
 
 
 if __name__ == "__main__":

@@ -33,7 +33,8 @@ def cross_entropy(
 
     With q the one-hot label or the probabilities, C classes and smoothing e, a position's loss is
 
-        -sum_c weight[c] * ((1 - e) * q[c] + e / C) * log_softmax(input)[c] + z_loss * logsumexp(input)^2
+        z_loss * logsumexp(input)^2
+        - sum over c of weight[c] * ((1 - e) * q[c] + e / C) * log_softmax(input)[c]
 
     Args:
         input: Logits of shape (C), (N, C) or (N, C, d1, ..., dk), in any float type and layout.
