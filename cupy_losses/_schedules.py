@@ -133,10 +133,10 @@ def _choose_rows(layout: Layout, limits: DeviceLimits) -> Schedule:
     for threads, cluster in ladder:
         threads = min(threads, most_threads)
         schedule = rows(layout, limits, threads, threads * cluster, held, registers)
-        # A small block that leans on shared memory is slower than the next larger one.
-        kept = (
-            schedule.on_chip if threads >= 512 or cluster > 1 else min(schedule.on_chip, held // 2)
-        )
+        # A block that leans on shared memory is slower than the next larger one, as long as two of
+        # those share a multiprocessor.
+        can_grow = schedule.resident >= 4 and cluster == 1
+        kept = min(schedule.on_chip, held // 2) if can_grow else schedule.on_chip
         if (held + kept) * threads * cluster >= pieces:
             break
     return schedule

@@ -1,4 +1,8 @@
-"""Every op under torch.compile, as one generic pair of custom operators."""
+"""Every op under torch.compile, as one generic pair of custom operators, `forward` and `backward`.
+
+A third, `call`, ties the two together for autograd. Tracing looks through it, so compiled code
+calls the pair directly and pays for no autograd kernel written in Python.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +21,15 @@ from .prepare import check_not_an_array, prepare
 from .spec import Spec
 from .torch_backend import TORCH, spec_of
 
+_library = torch.library.Library("cupy_losses", "DEF")
+for _schema in (
+    "call(str op, Tensor[] tensors) -> Tensor",
+    "forward(str op, Tensor[] tensors) -> (Tensor result, Tensor state)",
+    "backward(str op, Tensor[] tensors, Tensor state, Tensor upstream, int[] wanted) -> Tensor[]",
+):
+    _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+operators = torch.ops.cupy_losses
+
 
 def apply(call: Call) -> Array:
     """Traced by Dynamo. The op's name and options travel as one constant string."""
@@ -33,7 +46,7 @@ def apply(call: Call) -> Array:
             continue
         given.append(index)
     options = tuple(guard_scalar(v) if isinstance(v, int | float) else v for v in options)
-    return forward(_encode(op.name, tuple(given), op.check(options)), tensors)[0]
+    return operators.call(_encode(op.name, tuple(given), op.check(options)), tensors)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -64,55 +77,67 @@ def _fake(like: Tensor, spec: Spec | None) -> Tensor:
     return like.new_empty_strided(spec.shape, spec.strides, dtype=getattr(torch, spec.dtype))
 
 
-@torch.library.custom_op("cupy_losses::forward", mutates_args=())
-def forward(call: str, tensors: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """The result and the saved state."""
-    runner, inputs, addresses = prepare(TORCH, _decode(call, tensors)[0])
+def _forward(op: str, tensors: list[Tensor]) -> tuple[Tensor, Tensor]:
+    runner, inputs, addresses = prepare(TORCH, _decode(op, tensors)[0])
     result, state, _ = runner.forward(inputs, addresses)
     return result, state.resize_(runner.outputs.saved_bytes)  # without the scratch
 
 
-@torch.library.custom_op("cupy_losses::backward", mutates_args=())
-def backward(
-    call: str, tensors: list[Tensor], state: Tensor, upstream: Tensor, wanted: list[int]
-) -> list[Tensor]:
-    """The gradients of the inputs `wanted`."""
-    runner, inputs, addresses = prepare(TORCH, _decode(call, tensors)[0])
+def _backward(
+    op: str, tensors: list[Tensor], state: Tensor, upstream: Tensor, wanted: list[int]
+) -> list[Array]:
+    runner, inputs, addresses = prepare(TORCH, _decode(op, tensors)[0])
     upstream, stride = runner.adopt_upstream(upstream)
-    gradients: list[Any] = runner.backward(inputs, addresses, state, upstream, stride, wanted, [])
+    gradients = runner.backward(inputs, addresses, state, upstream, stride, wanted, [])
     return [gradients[index] for index in wanted]
 
 
-@forward.register_fake
-def _(call: str, tensors: list[Tensor]) -> tuple[Tensor, Tensor]:
-    outputs = _describe(_decode(call, tensors)[0])
+def _fake_forward(op: str, tensors: list[Tensor]) -> tuple[Tensor, Tensor]:
+    outputs = _describe(_decode(op, tensors)[0])
     state = tensors[0].new_empty((outputs.saved_bytes,), dtype=torch.uint8)
     return _fake(tensors[0], outputs.result), state
 
 
-@backward.register_fake
-def _(
-    call: str, tensors: list[Tensor], state: Tensor, upstream: Tensor, wanted: list[int]
+def _fake_backward(
+    op: str, tensors: list[Tensor], state: Tensor, upstream: Tensor, wanted: list[int]
 ) -> list[Tensor]:
-    gradients = _describe(_decode(call, tensors)[0]).gradients
+    gradients = _describe(_decode(op, tensors)[0]).gradients
     return [_fake(tensors[0], gradients[index]) for index in wanted]
 
 
-def _setup_context(ctx: Any, inputs: tuple[str, list[Tensor]], output: Sequence[Tensor]) -> None:
-    ctx.call, tensors = inputs
-    call, ctx.given = _decode(ctx.call, tensors)
-    ctx.wanted = wanted_inputs(tuple(t is not None and t.requires_grad for t in call[1]))
-    differentiable = [index for index, spec in enumerate(_describe(call).gradients) if spec]
-    check_differentiable(call[0], differentiable, ctx.wanted)
-    ctx.save_for_backward(output[1], *tensors)
+class _Call(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op: str, *tensors: Tensor) -> Array:
+        result, state = operators.forward.default(op, tensors)
+        ctx.op = op
+        ctx.save_for_backward(state, *tensors)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        state, *tensors = ctx.saved_tensors
+        call, given = _decode(ctx.op, tensors)
+        wanted = [given[index] for index in wanted_inputs(ctx.needs_input_grad[1:])]
+        differentiable = [index for index, spec in enumerate(_describe(call).gradients) if spec]
+        check_differentiable(call[0], differentiable, wanted)
+        gradients = _Gradient.apply(ctx.op, wanted, state, upstream, *tensors)
+        return None, *map(dict(zip(wanted, gradients, strict=True)).get, given)
 
 
-def _backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[None, list[Tensor | None]]:
-    state, *tensors = ctx.saved_tensors
-    gradients = backward(ctx.call, tensors, state, upstream, list(ctx.wanted))
-    by_input = dict(zip(ctx.wanted, gradients, strict=True))
-    return None, [by_input.get(index) for index in ctx.given]
+class _Gradient(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, op: str, wanted: list[int], state: Tensor, upstream: Tensor, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        return tuple(operators.backward.default(op, tensors, state, upstream, wanted))
+
+    backward = staticmethod(refuse_second_derivative)
 
 
-forward.register_autograd(_backward, setup_context=_setup_context)
-backward.register_autograd(refuse_second_derivative)
+_library.impl("call", lambda op, tensors: _Call.apply(op, *tensors), "CompositeImplicitAutograd")
+for _name, _real, _abstract in (
+    ("forward", _forward, _fake_forward),
+    ("backward", _backward, _fake_backward),
+):
+    _library.impl(_name, _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"cupy_losses::{_name}", _abstract, lib=_library)

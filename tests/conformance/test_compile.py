@@ -3,6 +3,8 @@
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import cupy_losses as cl
 from cupy_losses.interop import compiled
@@ -99,18 +101,25 @@ def test_export(torch_backend, subject):
 
 
 @every_sample
-def test_opcheck(torch_backend, subject, monkeypatch):
-    calls, forward = [], compiled.forward
+def test_opcheck(torch_backend, subject):
     tensors, _ = subject.leaves(torch_backend, subject.args())
-    with monkeypatch.context() as patch:
-        patch.setattr(compiled, "forward", lambda *args: calls.append(args) or forward(*args))
-        torch.fx.experimental.proxy_tensor.make_fx(lambda ts: subject(*ts))(tensors)
-    [(call, tensors)] = calls
-    assert set(torch.library.opcheck(forward, (call, tensors)).values()) == {"SUCCESS"}
-    tensors = [tensor.detach() for tensor in tensors]
-    result, state = forward(call, tensors)
-    arguments = (call, tensors, state, torch.rand_like(result), list(subject.sample.wrt))
-    assert set(torch.library.opcheck(compiled.backward, arguments).values()) == {"SUCCESS"}
+    calls, operators = [], compiled.operators
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator.namespace == "cupy_losses":
+                calls.append((operator, args))
+            return operator(*args, **kwargs or {})
+
+    with Spy():
+        subject(*tensors).sum().backward()
+    assert [call[0] for call in calls] == [operators.forward.default, operators.backward.default]
+    checks = [(operators.call.default, calls[0][1])]
+    checks += [
+        (operator, tree_map_only(torch.Tensor, torch.detach, args)) for operator, args in calls
+    ]
+    for operator, args in checks:
+        assert set(torch.library.opcheck(operator, args).values()) == {"SUCCESS"}
 
 
 @every_labelled_sample
@@ -147,3 +156,12 @@ def test_reduce_overhead(subject):
         assert function(*subject.leaves(TORCH_CUDA, args)[0]).isnan().any()
         with pytest.raises(IndexError, match="is 1000000"):
             cl.raise_pending_errors()
+
+
+@every_sample
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference(torch_backend, subject, mode):
+    args = subject.args()
+    with mode():
+        result = torch.compile(as_function(subject), fullgraph=True)(*torch_backend.arrays(*args))
+    assert_close(result, subject.expected(args)[0])
