@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
 from . import _schedules
-from ._labels import NO_LABELS, LabelCheck, label_rule, total_launcher
-from ._positions import Axis, encode, merge_axes
+from ._grid import Grid, total_launcher
+from ._labels import NO_LABELS, LabelCheck, label_rule
+from ._positions import axes_of, encode
 from .interop.op import Addresses, Options, Outputs, Specs
+from .interop.site import Site
 from .interop.spec import FLOATS, ITEMSIZE, NUMBER, Spec, dense, memory_order
-from .kernels_cu.device import Device, Stream
+from .kernels_cu.device import Stream
 from .kernels_cu.sources import Program
 
 # From this many classes on, forward saves four values a position, which spares backward a
 # reduction. For fewer, recomputing them costs less than their traffic.
 SAVES_TOTALS_FROM = 2048
 
-_MOST_BLOCKS = 65536  # blocks loop over the rest, which bounds the sum that follows
+_OPERANDS = 5  # `Operand` in cross_entropy.cuh
 _PER_CALL = (
     *("input", "target", "weight", "saved", "input_grad", "target_grad"),
     *("assumed", "losses", "total", "upstream", "upstream_stride", "hint"),
@@ -58,11 +60,7 @@ def _layout(
         target_grad or input_grad,
         across_classes(dense(input.shape[:axis] + input.shape[axis + 1 :], outputs.result.dtype)),
     )
-    axes = merge_axes(
-        Axis(input.shape[dim], tuple([spec.strides[dim] for spec in specs]))
-        for dim in memory_order(input)
-        if dim != axis
-    )
+    axes = axes_of(input.shape, [dim for dim in memory_order(input) if dim != axis], specs)
     operands = [
         _schedules.Operand(slot, spec.strides[axis], ITEMSIZE[spec.dtype], spec.misalignment)
         for slot, spec in enumerate(specs[:4])
@@ -79,8 +77,9 @@ def _layout(
 
 
 class CrossEntropyPlan:
-    def __init__(self, device: Device, specs: Specs, options: Options, outputs: Outputs) -> None:
+    def __init__(self, site: Site, specs: Specs, options: Options, outputs: Outputs) -> None:
         input, target, weight, normalizer = specs
+        device = site.device
         assert input is not None
         assert target is not None
         settings = Settings._make(options)
@@ -103,6 +102,7 @@ class CrossEntropyPlan:
             "Label": labels.dtype,
             "Weight": weight.dtype if weight else "float32",
             "Normalizer": normalizer.dtype if normalizer and not self._has_number else "int64",
+            "kOperands": _OPERANDS,
             "kSoft": soft,
             "kWeighted": weight is not None,
             "kSmoothed": smoothed and not soft,
@@ -115,7 +115,8 @@ class CrossEntropyPlan:
             f"cross_entropy_{schedule.name}.cu", tuple(variant.items()), schedule.cluster
         )
         # The guess outlives a change of batch size or sequence length.
-        self.one_pass: Hashable | None = (classes, input.dtype, options) if reduced else None
+        self.guess_key: Hashable = (classes, input.dtype, options)
+        self.one_pass: Collection[int] = (0, 1) if reduced else ()
 
         rule = label_rule(labels, classes, settings.ignore_index)
         mean = settings.reduction == "mean"
@@ -155,24 +156,12 @@ class CrossEntropyPlan:
             _PER_CALL,
         )
 
-        limits, cluster = device.limits, schedule.cluster
-        steps = max(-(-layout.positions // schedule.positions_per_step), 1)
-        blocks = min(steps, min(_MOST_BLOCKS, limits.max_grid[0]) // cluster) * cluster
-        one_wave = min(
-            blocks, max(limits.multiprocessors * schedule.resident // cluster, 1) * cluster
-        )
-        threads, shared = schedule.threads, schedule.shared
-        backward_shared = shared + (0 if saves_totals else schedule.stash)
-        self._loss_only = kernel.launcher(packer, blocks, threads, shared)
-        self._one_pass = kernel.launcher(packer, blocks, threads, shared + schedule.stash)
-        self._backward = kernel.launcher(packer, blocks, threads, backward_shared)
-        # After a guess the blocks will most likely exit at once, and fewer do that sooner.
-        self._verify = kernel.launcher(packer, one_wave, threads, backward_shared)
+        self._grid = grid = Grid(kernel, packer, schedule, layout.positions, not saves_totals)
         # A small grid's last block adds up the loss, which saves a launch but delays every block.
         self._total = None
-        if reduced and blocks > limits.multiprocessors * schedule.resident:
-            self._total = total_launcher(device, program, blocks)
-        self.scratch_bytes = max(self._check.scratch_bytes, 8 * blocks if reduced else 0)
+        if reduced and not grid.is_one_wave:
+            self._total = total_launcher(device, program, grid.blocks)
+        self.scratch_bytes = max(self._check.scratch_bytes, 8 * grid.blocks if reduced else 0)
 
     def forward(
         self,
@@ -184,6 +173,7 @@ class CrossEntropyPlan:
         scratch: int,
         gradients: Addresses,
         assumed: float,
+        arrays: object,
     ) -> None:
         x, target, weight, normalizer = inputs
         x_grad, target_grad, _, _ = gradients
@@ -193,7 +183,7 @@ class CrossEntropyPlan:
         box = self._check.start(
             stream, capturing, target, weight, normalizer, denominator, scratch, saved
         )
-        launch = self._one_pass if x_grad or target_grad else self._loss_only
+        launch = self._grid.one_pass if x_grad or target_grad else self._grid.loss_only
         losses, total = (scratch, 0 if self._total else result) if self._reduced else (result, 0)
         launch(
             stream, x, target, weight, saved, x_grad, target_grad, assumed, losses, total, 0, 0, 0
@@ -213,11 +203,12 @@ class CrossEntropyPlan:
         upstream: int,
         upstream_stride: int,
         hint: int,
+        arrays: object,
     ) -> None:
         x, target, weight, _ = inputs
         x_grad, target_grad, _, _ = gradients
         if self._is_empty or not (x_grad or target_grad):
             return
-        launch = self._verify if assumed == assumed else self._backward  # NaN: no guess
-        arrays = (x, target, weight, saved, x_grad, target_grad)
-        launch(stream, *arrays, assumed, 0, 0, upstream, upstream_stride, hint)
+        launch = self._grid.verify if assumed == assumed else self._grid.backward  # NaN: no guess
+        addresses = (x, target, weight, saved, x_grad, target_grad)
+        launch(stream, *addresses, assumed, 0, 0, upstream, upstream_stride, hint)

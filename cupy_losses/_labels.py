@@ -1,11 +1,12 @@
-"""Launches the kernels of labels.cuh: the label check before a loss, and the sum after it."""
+"""Launches the kernels of labels.cuh: the label check before a loss."""
 
 from __future__ import annotations
 
+from ._grid import block_for
 from ._positions import Axis, encode, merge_axes
 from .interop.mailbox import Mailbox, mailboxes
 from .interop.spec import INTEGERS, Spec, count
-from .kernels_cu.device import Device, Launch, Stream
+from .kernels_cu.device import Device, Stream
 from .kernels_cu.sources import Program
 
 NO_LABELS = Spec((0,), (0,), "int64")
@@ -25,10 +26,6 @@ def label_rule(labels: Spec, classes: int, ignore_index: int) -> list[int]:
     return [classes, lowest <= ignore_index < lowest + values, ignore_index % 2**64]
 
 
-def _threads(device: Device, items: int) -> int:
-    return min(device.limits.max_threads_per_block, 1024, max(32, items + -items % 32))
-
-
 class LabelCheck:
     """Looks for bad labels, and writes the header that the main kernel divides by."""
 
@@ -46,11 +43,13 @@ class LabelCheck:
     ) -> None:
         total = count(labels.shape)
         self._device, self._deferred = device, deferred or total == 0
-        threads = _threads(device, -(-total // 4))
+        threads = block_for(device, -(-total // 4))
         parts = 1
         if total > threads * _LABELS_PER_THREAD:
             parts = min(-(-total // (threads * 4)), 2 * device.limits.multiprocessors)
-        axes = merge_axes(Axis(n, (s,)) for n, s in zip(labels.shape, labels.strides, strict=True))
+        operands = int(dict(program.settings)["kOperands"])  # of which the check uses the first
+        pairs = zip(labels.shape, labels.strides, strict=True)
+        axes = merge_axes((Axis(size, (stride,) * operands) for size, stride in pairs), operands)
         kernel = device.kernel(program, "check_labels")
         packer = kernel.arguments.bind(
             {
@@ -68,7 +67,7 @@ class LabelCheck:
         self._launches = [kernel.launcher(packer, parts, threads)]
         if parts > 1:
             merge = device.kernel(program, "merge_checks")
-            self._launches.append(merge.launcher(packer, 1, _threads(device, parts)))
+            self._launches.append(merge.launcher(packer, 1, block_for(device, parts)))
         self.scratch_bytes = parts * _CENSUS_BYTES
 
     def start(
@@ -92,10 +91,3 @@ class LabelCheck:
             return None
         box.record(stream)
         return box
-
-
-def total_launcher(device: Device, program: Program, parts: int) -> Launch:
-    """Sums a double from each of the main kernel's blocks; takes those, the header and the loss."""
-    kernel = device.kernel(program, "total_loss")
-    packer = kernel.arguments.bind({"parts": parts}, ("sums", "header", "loss"))
-    return kernel.launcher(packer, 1, _threads(device, parts))

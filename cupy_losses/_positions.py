@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
+from .interop.spec import Spec
+
 MAX_AXES = 8
-_OPERANDS = 5
 
 
 class Axis(NamedTuple):
@@ -15,7 +16,7 @@ class Axis(NamedTuple):
     strides: tuple[int, ...]  # one for each operand
 
 
-def merge_axes(axes: Iterable[Axis]) -> list[Axis]:
+def merge_axes(axes: Iterable[Axis], operands: int) -> list[Axis]:
     """The fewest axes, but at least one, that visit the same offsets in the same order."""
     merged: list[Axis] = []
     for size, strides in axes:
@@ -24,7 +25,13 @@ def merge_axes(axes: Iterable[Axis]) -> list[Axis]:
         if merged and merged[-1].strides == tuple([stride * size for stride in strides]):
             size *= merged.pop().size
         merged.append(Axis(size, strides))
-    return merged or [Axis(1, (0,) * _OPERANDS)]
+    return merged or [Axis(1, (0,) * operands)]
+
+
+def axes_of(shape: Sequence[int], dims: Iterable[int], specs: Sequence[Spec]) -> list[Axis]:
+    """These dimensions, outermost first, of arrays that all have this shape's rank."""
+    axes = (Axis(shape[dim], tuple([spec.strides[dim] for spec in specs])) for dim in dims)
+    return merge_axes(axes, len(specs))
 
 
 def encode(axes: Sequence[Axis]) -> list[int]:
@@ -34,5 +41,5 @@ def encode(axes: Sequence[Axis]) -> list[int]:
         # Division by a constant as a multiplication (Granlund and Montgomery, 1994).
         shift = max(size - 1, 0).bit_length()
         magic = (2**64 * (2**shift - size)) // size + 1 if size else 0
-        fields += (size, magic, shift, *strides, *[0] * (_OPERANDS - len(strides)))
+        fields += (size, magic, shift, *strides)
     return fields

@@ -71,7 +71,7 @@ def choose(layout: Layout, limits: DeviceLimits) -> Schedule:
     is_short = layout.classes * layout.element_bytes <= min(1536, limits.shared_per_block // 16)
     if is_short and layout.classes * layout.reads[0].itemsize % 32 and _has_no_gaps(layout):
         return _choose_tiles(layout, limits)
-    return _choose_rows(layout, limits)
+    return choose_rows(layout, limits)
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -112,7 +112,7 @@ def _rows_are_aligned(layout: Layout) -> bool:
     )
 
 
-def _choose_rows(layout: Layout, limits: DeviceLimits) -> Schedule:
+def choose_rows(layout: Layout, limits: DeviceLimits) -> Schedule:
     pieces = layout.classes // _width(layout)
     held = max(8 * layout.reads[0].itemsize // _power_of_two(layout.element_bytes), 2)
     registers, most_threads = 64, limits.max_threads_per_block

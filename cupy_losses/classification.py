@@ -7,7 +7,7 @@ from ._cross_entropy_plan import SAVES_TOTALS_FROM, CrossEntropyPlan, Settings, 
 from ._positions import MAX_AXES
 from .interop.dispatch import operation
 from .interop.op import Array, Call, Op, Options, Outputs, Specs
-from .interop.spec import FLOATS, ITEMSIZE, NUMBER, Spec, count, dense, memory_order
+from .interop.spec import FLOATS, ITEMSIZE, NUMBER, NUMERIC, Spec, count, dense, memory_order
 
 MAX_CLASSES = 2**30
 _LARGEST_OPTION = 1e30  # leaves room in float32
@@ -102,7 +102,7 @@ def _check_input(input: Spec, class_dim: int) -> None:
 def _check_target(
     target: Spec, input: Spec, positions: tuple[int, ...], settings: Settings
 ) -> None:
-    _checks.require_dtype("target", target, ITEMSIZE, "integer labels or float probabilities")
+    _checks.require_dtype("target", target, NUMERIC, "integer labels or float probabilities")
     if target.dtype in FLOATS:
         if target.shape != input.shape:
             raise ValueError(
@@ -132,7 +132,7 @@ def _describe(specs: Specs, options: Options) -> Outputs:
         if weight.shape != (classes,):
             raise ValueError(f"weight must have shape {(classes,)}, but has {weight.shape}")
     if normalizer is not None and normalizer is not NUMBER:
-        _checks.require_dtype("normalizer", normalizer, ITEMSIZE, "an integer or a float")
+        _checks.require_dtype("normalizer", normalizer, NUMERIC, "an integer or a float")
         if count(normalizer.shape) != 1:
             raise ValueError(f"normalizer must be one value, but has shape {normalizer.shape}")
 

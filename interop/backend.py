@@ -7,8 +7,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ..kernels_cu.device import Stream
-from .op import Array
 from .spec import Spec
+
+Array = Any
 
 HOST = -1  # in place of a GPU's index
 
@@ -70,6 +71,10 @@ class Backend(ABC):
 
     def fill(self, array: Array, values: Array | float) -> None:
         array[...] = values
+
+    @abstractmethod
+    def matmul(self, out: Array, left: Array, right: Array, bias: Array | None = None) -> None:
+        """out = left @ right + bias, for matrices, by the library's own BLAS."""
 
     def is_writable(self, array: Array) -> bool:
         return True

@@ -55,5 +55,10 @@ class CupyBackend(Backend):
     def stream_getter(self, place: int) -> Callable[[], Stream]:
         return lambda: cupy.cuda.get_current_stream(place).ptr
 
+    def matmul(self, out: Array, left: Array, right: Array, bias: Array | None = None) -> None:
+        cupy.matmul(left, right, out=out)
+        if bias is not None:
+            out += bias
+
 
 CUPY = CupyBackend()

@@ -49,6 +49,12 @@ class NumpyBackend(Backend):
     def stream_getter(self, place: int) -> Callable[[], Stream]:
         return lambda: 0
 
+    def matmul(self, out: Array, left: Array, right: Array, bias: Array | None = None) -> None:
+        wide = np.float64 if out.dtype == np.float64 else np.float32
+        with np.errstate(all="ignore"):  # NaN and overflow propagate quietly, as on the GPU
+            product = left.astype(wide, copy=False) @ right.astype(wide, copy=False)
+            out[...] = product if bias is None else product + bias.astype(wide)
+
     def is_writable(self, array: Array) -> bool:
         return bool(array.flags.writeable)
 

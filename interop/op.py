@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from ..kernels_cu.device import Device, Stream
+from ..kernels_cu.device import Stream
+from .backend import Array as Array
+from .site import Site
 from .spec import Spec
 
-Array = Any
 Specs = tuple[Spec | None, ...]  # one for each input; None where it was left out
 Options = tuple[Any, ...]
 Addresses = Sequence[Any]  # 0 for no array; an input given as a number is that float
@@ -27,9 +28,11 @@ class Plan(Protocol):
     scratch_bytes: int
     """What forward needs besides the saved state."""
 
-    one_pass: Hashable | None
-    """None unless forward can also write the gradients. Plans with equal values share a guess of
-    the upstream gradient."""
+    one_pass: Collection[int]
+    """The inputs whose gradient forward can write."""
+
+    guess_key: Hashable
+    """Plans of one op with equal keys share a guess of the upstream gradient."""
 
     def forward(
         self,
@@ -41,8 +44,13 @@ class Plan(Protocol):
         scratch: int,
         gradients: Addresses,
         assumed: float,
-    ) -> None:
-        """Also writes those of `gradients` that are not 0, for an upstream value of `assumed`."""
+        arrays: tuple[Sequence[Array], Array, Array],
+    ) -> Sequence[Array] | None:
+        """Also writes those of `gradients` that are not 0, for an upstream value of `assumed`.
+
+        `arrays` are the inputs, the result and the state themselves, for work that the array
+        library does. Like backward, it returns any arrays that it made for its launches.
+        """
 
     def backward(
         self,
@@ -54,11 +62,13 @@ class Plan(Protocol):
         upstream: int,
         upstream_stride: int,
         hint: int,
-    ) -> None:
+        arrays: tuple[Sequence[Array], Array, Sequence[Array]],
+    ) -> Sequence[Array] | None:
         """Writes `gradients`, unless they already hold those for `assumed` and that is `upstream`.
 
-        `assumed` is NaN if they hold nothing. `upstream` is C-contiguous (stride 1) or one value
-        (stride 0). `hint`, unless 0, is a double in host memory that receives a scalar upstream.
+        `assumed` is NaN if they hold nothing. `upstream` is laid out like the result (stride 1) or
+        is one value (stride 0). `hint`, unless 0, is a double in host memory that receives a scalar
+        upstream. `arrays` are the inputs, the upstream gradient and the gradients.
         """
 
 
@@ -73,7 +83,8 @@ class Op:
     numbers: tuple[str, ...]  # inputs that may be a Python float
     check: Callable[[Options], Options]  # returns them as plain numbers, strings and None
     describe: Callable[[Specs, Options], Outputs]  # also checks shapes and types
-    plan: Callable[[Device, Specs, Options, Outputs], Plan]
+    plan: Callable[[Site, Specs, Options, Outputs], Plan]
+    autocasts: bool = False  # under torch's autocast, float inputs take its type, as for a matmul
 
     def __post_init__(self) -> None:
         OPS[self.name] = self

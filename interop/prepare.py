@@ -7,9 +7,10 @@ from typing import Any
 
 from ..kernels_cu import simulator
 from ..kernels_cu.device import Device
-from .backend import HOST, Backend, library_of, place_name
+from .backend import Backend, library_of, place_name
 from .op import Array, Call, Op, Options, Specs
 from .runner import Runner
+from .site import site_of
 from .spec import ITEMSIZE, NUMBER, Spec, byte_range, count, may_overlap_itself
 
 
@@ -97,8 +98,4 @@ def _runner(
                 f"{name} is on {place_name(place)} but {op.inputs[0]} is on "
                 f"{place_name(places[0])}: all arrays must be on one device"
             )
-    if place == HOST:
-        return Runner(backend, simulated, place, op, tuple(specs), options, overwrites)
-    from ..kernels_cu.gpu import gpu
-
-    return Runner(backend, gpu(place), place, op, tuple(specs), options, overwrites)
+    return Runner(site_of(backend, place, simulated), op, tuple(specs), options, overwrites)

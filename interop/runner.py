@@ -12,12 +12,12 @@ from functools import lru_cache
 from math import nan
 from typing import Any
 
-from ..kernels_cu.device import Device
 from .backend import Backend, library_of, place_name
 from .guess import guess_for
 from .mailbox import mailboxes, raise_arrived
 from .op import Addresses, Array, Op, Options, Specs
-from .spec import ITEMSIZE, NUMBER, Spec, dense
+from .site import Site
+from .spec import ITEMSIZE, NUMBER, Spec, dense, is_laid_out_like
 
 Wanted = Sequence[int]  # the inputs whose gradient is asked for
 Gradients = list[Array | None]  # one for each input
@@ -29,15 +29,9 @@ change them."""
 
 class Runner:
     def __init__(
-        self,
-        backend: Backend,
-        device: Device,
-        place: int,
-        op: Op,
-        specs: Specs,
-        options: Options,
-        overwrites: bool,
+        self, site: Site, op: Op, specs: Specs, options: Options, overwrites: bool
     ) -> None:
+        backend, place, device = self._site = site
         outputs = op.describe(specs, options)
         self._new_gradients: list[Any] = [
             spec and backend.allocator(spec, place) for spec in outputs.gradients
@@ -46,19 +40,19 @@ class Runner:
             outputs = outputs._replace(gradients=(specs[0], *outputs.gradients[1:]))
         self.backend, self.op, self.specs, self.options = backend, op, specs, options
         self.outputs, self.overwrites = outputs, overwrites
-        self.plan = plan = op.plan(device, specs, options, outputs)
+        self.plan = plan = op.plan(site, specs, options, outputs)
         self.arrays = [i for i, spec in enumerate(specs) if spec and spec is not NUMBER]
         self.has_numbers = NUMBER in specs
         self.is_scalar = not outputs.result.shape
         self.differentiable = frozenset(i for i, spec in enumerate(outputs.gradients) if spec)
-        one_pass = plan.one_pass is not None and not overwrites
-        self.guess = guess_for(device, (op, plan.one_pass)) if one_pass else None
+        self._one_pass = frozenset(() if overwrites else plan.one_pass)
+        self.guess = guess_for(device, (op, plan.guess_key)) if self._one_pass else None
 
         self._device, self._place, self._stream = device, place, backend.stream_getter(place)
         self._new_result = backend.allocator(outputs.result, place)
         # The saved state and the scratch share one allocation.
         self._scratch_offset = outputs.saved_bytes + -outputs.saved_bytes % 16
-        state = Spec((self._scratch_offset + plan.scratch_bytes,), (1,), "uint8")
+        state = Spec((max(self._scratch_offset + plan.scratch_bytes, 16),), (1,), "uint8")
         self._new_state = backend.allocator(state, place)
         self._address, self._retain = backend.address, backend.retain
 
@@ -86,15 +80,16 @@ class Runner:
         # A graph's backward may be replayed alone, when its buffer no longer holds the guess.
         if wanted and assumed is None and self.guess and not capturing:
             assumed = self.guess.next()
-        if assumed is None or not self.guess:
+        if assumed is None or not self._one_pass.issuperset(wanted):
             wanted, assumed = (), nan
         written = gradients, to, _ = self._allocate_gradients(inputs, wanted, assumed)
         scratch = saved + self._scratch_offset
-        self.plan.forward(
-            stream, capturing, addresses, address(result), saved, scratch, to, assumed
+        arrays = (inputs, result, state)
+        made = self.plan.forward(
+            stream, capturing, addresses, address(result), saved, scratch, to, assumed, arrays
         )
         if self._retain:
-            self._retain(stream, capturing, inputs, (result, state, *gradients))
+            self._retain(stream, capturing, inputs, (result, state, *gradients, *(made or ())))
         return result, state, [written if wanted else None]
 
     def backward(
@@ -119,11 +114,12 @@ class Runner:
             written = self._allocate_gradients(inputs, wanted, nan)
         gradients, to, assumed = written
         hint = self.guess.address if self.guess and not capturing else 0
-        self.plan.backward(
-            stream, addresses, address(state), to, assumed, address(upstream), stride, hint
+        arrays = (inputs, upstream, gradients)
+        made = self.plan.backward(
+            stream, addresses, address(state), to, assumed, address(upstream), stride, hint, arrays
         )
         if self._retain:
-            self._retain(stream, capturing, (*inputs, state, upstream), gradients)
+            self._retain(stream, capturing, (*inputs, state, upstream, *(made or ())), gradients)
         return gradients
 
     def _allocate_gradients(
@@ -148,10 +144,10 @@ class Runner:
             )
 
     def adopt_upstream(self, given: Array) -> tuple[Array, int]:
-        """The upstream gradient as one value (stride 0) or C-contiguous (stride 1)."""
+        """The upstream gradient as one value (stride 0) or laid out like the result (stride 1)."""
         backend, result = self.backend, self.outputs.result
         if not isinstance(given, backend.array_type) and isinstance(given, numbers.Real):
-            return self._filled(dense((), result.dtype), float(given)), 0
+            return self._site.filled(dense((), result.dtype), float(given)), 0
         (given,) = backend.adopt((given,))
         if not isinstance(given, backend.array_type):
             raise TypeError(
@@ -161,13 +157,7 @@ class Runner:
         stride = _upstream_stride(backend, backend.traits(given), result, self._place)
         if stride is not None and backend.address(given):  # torch's zeros may have no memory
             return given, stride
-        return self._filled(result, given), 0 if self.is_scalar else 1
-
-    def _filled(self, spec: Spec, values: Array | float) -> Array:
-        with self._device.made_current():
-            array = self.backend.allocator(spec, self._place)()
-            self.backend.fill(array, values)
-        return array
+        return self._site.filled(result, given), 0 if self.is_scalar else 1
 
 
 @lru_cache(maxsize=1024)
@@ -184,4 +174,4 @@ def _upstream_stride(backend: Backend, traits: Hashable, result: Spec, place: in
         )
     if spec.dtype == result.dtype and not any(spec.strides):
         return 0
-    return 1 if spec == result else None
+    return 1 if spec.dtype == result.dtype and is_laid_out_like(spec, result) else None

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 FLOATS = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 INTEGERS = {f"{sign}int{8 * size}": size for sign in ("", "u") for size in (1, 2, 4, 8)}
-ITEMSIZE = FLOATS | INTEGERS
+NUMERIC = FLOATS | INTEGERS
+ITEMSIZE = NUMERIC | {"bool": 1}
 
 
 class Spec(NamedTuple):
@@ -46,6 +47,17 @@ def dense(shape: Sequence[int], dtype: str, order: Sequence[int] | None = None) 
         if shape[dim] != 0:
             stride *= shape[dim]
     return Spec(tuple(shape), tuple(strides), dtype)
+
+
+def is_laid_out_like(spec: Spec, other: Spec) -> bool:
+    """For equal shapes: whether each element has the same offset in both."""
+    pairs = zip(spec.shape, spec.strides, other.strides, strict=True)
+    return 0 in spec.shape or all(size == 1 or mine == its for size, mine, its in pairs)
+
+
+def broadcast_to(spec: Spec, shape: Sequence[int]) -> Spec:
+    strides = [0 if size == 1 else s for size, s in zip(spec.shape, spec.strides, strict=True)]
+    return spec._replace(shape=tuple(shape), strides=(*[0] * (len(shape) - len(strides)), *strides))
 
 
 def may_overlap_itself(spec: Spec) -> bool:

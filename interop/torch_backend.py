@@ -68,6 +68,15 @@ class TorchBackend(Backend):
         else:
             array.fill_(values)  # assigning a number would copy it from the host, and wait
 
+    def matmul(self, out: Array, left: Array, right: Array, bias: Array | None = None) -> None:
+        if torch.is_grad_enabled():  # under vjp, which records nothing
+            with torch.no_grad():
+                self.matmul(out, left, right, bias)
+        elif bias is None:
+            torch.mm(left, right, out=out)
+        else:
+            torch.addmm(bias, left, right, out=out)
+
     def is_writable(self, array: Array) -> bool:
         return not array.is_inference()
 

@@ -58,10 +58,11 @@ class Arguments:
         _require_words(self._kernel, f"the nested struct {kind}", codes)
         return codes
 
-    def bind(self, fixed: Mapping[str, Value], per_call: Sequence[str]) -> Packer:
+    def bind(self, fixed: Mapping[str, Value], per_call: Sequence[str], **slots: str) -> Packer:
         """Packs the leading fields now, and names the others in the order they will be given.
 
-        An array or nested struct is given as a flat sequence, which is padded with zeros.
+        An array or nested struct is given as a flat sequence, which is padded with zeros. `slots`
+        gives other codes to a per-call array of `u64`, such as "Qd" for an address and a double.
         """
         names = list(self._fields)
         leading = names[: len(fixed)]
@@ -75,7 +76,10 @@ class Arguments:
             else:
                 values += [*value, *[0] * (len(self._fields[name]) - len(value))]
         head = "".join(self._fields[name] for name in leading)
-        tail = "".join(self._fields[name] for name in per_call)
+        tail = "".join(slots.get(name, self._fields[name]) for name in per_call)
+        for name, codes in slots.items():
+            if codes.replace("d", "Q") != self._fields[name]:
+                raise TypeError(f"{self._kernel}: {name} cannot hold {codes!r}")
         _require_words(self._kernel, "the first per-call field", tail[:1])
         try:
             return Packer(struct.pack(f"{head}0q", *values), struct.Struct(f"{tail}0q").pack)

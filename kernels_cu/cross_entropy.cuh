@@ -13,6 +13,7 @@
 // probabilities), kSmoothed and kCapped.
 #pragma once
 #include "labels.cuh"
+#include "one_pass.cuh"
 #include "pack.cuh"
 
 constexpr bool kSpread = kSoft || kSmoothed;  // every class may have mass
@@ -50,19 +51,6 @@ struct Args {
   double* hint;         // backward only: where the host learns the upstream value
 };
 
-// In backward: whether forward has already written this very gradient. `assumed` is NaN if it
-// wrote none. Zero never matches, since its sign would not be seen.
-DEVICE bool gradient_is_ready(const Args& a) {
-  if (!a.upstream || !a.reduced) return false;
-  const Acc upstream = *a.upstream;
-  if (a.hint && blockIdx.x == 0 && threadIdx.x == 0) *a.hint = upstream;
-  return upstream == a.assumed && upstream != 0;
-}
-
-// Which of `count` blocks, or clusters, does what. Backward starts where forward ended, on data that
-// may still be in L2.
-DEVICE i64 in_order(const Args& a, u32 number, u32 count) { return a.upstream ? count - 1 - number : number; }
-
 DEVICE bool wants_gradient(const Args& a) { return a.input_grad || (kSoft && a.target_grad); }
 DEVICE bool has_totals(const Args& a) { return a.upstream && a.saves_totals; }
 
@@ -88,6 +76,11 @@ template <int N> struct SoftPart { Pack<Target, N> y; };
 template <int N> struct Piece : Choose<kSoft, SoftPart<N>, NoPack> {
   Pack<Real, N> x;
 
+  template <int k> DEVICE auto& pack() {
+    if constexpr (k == 0) return x;
+    else return this->y;
+  }
+
   DEVICE void load(const Real* input, const Target* target, bool last_use) {
     x = Pack<Real, N>::load(input, last_use);
     if constexpr (kSoft) this->y = Pack<Target, N>::load(target, last_use);
@@ -101,11 +94,6 @@ template <int N> struct Piece : Choose<kSoft, SoftPart<N>, NoPack> {
     Piece piece = {};
     piece.x = Pack<Real, N>::round(values);
     return piece;
-  }
-
-  DEVICE void forget_unpacked() {
-    x.forget_unpacked();
-    if constexpr (kSoft) this->y.forget_unpacked();
   }
 };
 
@@ -147,6 +135,9 @@ struct Position {
     if (!exists) label = kIgnored;
     scale = (a.upstream ? a.upstream[index * a.upstream_stride] : a.assumed) * a.saved->inverse;
   }
+
+  DEVICE Position(const Args& a, const Offsets& offsets, bool exists)
+      : Position(a, offsets.of[kTarget], offsets.of[kResult], exists) {}
 
   DEVICE bool kept() const { return label >= 0; }
   DEVICE Totals& saved_totals(const Args& a) const { return reinterpret_cast<Totals*>(a.saved + 1)[index]; }

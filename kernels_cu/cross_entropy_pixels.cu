@@ -65,7 +65,7 @@ DEVICE void store_round(const Args& a, const Offsets& offsets, int first, const 
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
     if (i >= kSure && i >= count) break;
-    held[i].forget_unpacked();
+    held[i].x.forget_unpacked();
     Acc x[N], y[N];
 #pragma unroll
     for (int p = 0; p < N; ++p) {

@@ -1,79 +1,19 @@
-// Cross-entropy where a position's classes lie side by side: a group of threads per row.
-//
-// A group is a few lanes, a warp, a block or a cluster of blocks. Each thread reads its share of
-// the row in 16-byte pieces, kHeld at a time. Until the gradient is written, the last kHeld stay in
-// registers and the first `on_chip` in shared memory. Any between them are read again, newest
-// first, because those are the likeliest to be still in L2.
-//
-// Needs kThreads (a block), kGroup (threads per row), kHeld, kLooped (a thread may own more than
-// kHeld pieces), kAligned (every row is a whole number of aligned pieces), kExchangeBytes,
-// kResidentBlocks and CLUSTER_DIMS.
+// Cross-entropy where a position's classes lie side by side: its mathematics on the row schedule.
 #include "cross_entropy.cuh"
 
-constexpr int kWidth = 16 / sizeof(Real);
-constexpr int kCluster = kGroup > kThreads ? kGroup / kThreads : 1;
-constexpr int kRowsPerBlock = kGroup < kThreads ? kThreads / kGroup : 1;
-constexpr int kWarps = kThreads / 32;
-// Elements before the first piece and after the last, for each thread.
-constexpr int kEdges = kAligned ? 0 : (2 * (kWidth - 1) + kGroup - 1) / kGroup;
-static_assert(kGroup <= 32 || kGroup >= kThreads, "a row wider than a warp takes whole blocks");
-static_assert(32 * sizeof(Stats) <= kExchangeBytes, "room for a Stats from each warp");
+constexpr int kReads = kSoft ? 2 : 1;
 
-using Wide = Piece<kWidth>;
+DEVICE int row_length(const Args& a) { return a.classes; }
+DEVICE i64 column_stride(const Args& a, int operand) { return a.class_stride[operand]; }
+DEVICE constexpr int gradient_operand(int k) { return kInputGrad + k; }
 
-// One thread's share of a row. Its slot s is the row's piece s * kGroup + member.
-struct Share {
-  Offsets row;
-  int member, head, pieces, slots;
-
-  DEVICE Share(const Args& a, const Offsets& offsets, int member, bool exists) : row(offsets), member(member) {
-    // Pieces are aligned for the gradient, because narrow stores cost far more than narrow loads.
-    const u64 address = u64(a.input_grad) + row.of[kInputGrad] * sizeof(Real);
-    head = kAligned ? 0 : smaller(int(-address % 16 / sizeof(Real)), a.classes);
-    pieces = (a.classes - head) / kWidth;
-    slots = exists ? (pieces - member + kGroup - 1) / kGroup : 0;
-  }
-
-  DEVICE int class_of_slot(int slot) const { return head + (slot * kGroup + member) * kWidth; }
-  // `a.classes` or more if the thread has no such edge.
-  DEVICE int class_of_edge(int edge) const {
-    const int nth = edge * kGroup + member;
-    return nth < head ? nth : nth + pieces * kWidth;
-  }
-  DEVICE i64 stride(const Args& a, Operand operand) const { return kAligned ? 1 : a.class_stride[operand]; }
-  DEVICE i64 offset(const Args& a, Operand operand, int c) const { return row.of[operand] + c * stride(a, operand); }
-};
-
-// Loads slots first + i, for i from `skip` up to kHeld. The kind of access is chosen outside the
-// loops, so that all the loads are in flight before the first is used.
-template <class T, class Keep>
-DEVICE void load_packs(const T* from, i64 stride, int skip, bool last_use, Keep keep) {
-  using Loaded = Pack<T, kWidth>;
-  constexpr int kApart = kGroup * kWidth;
-  const auto each = [&](auto load) {
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      if (i >= skip) keep(i, load(i));
-    }
-  };
-  if (kAligned || (stride == 1 && Loaded::is_aligned(from))) {
-    each([&](int i) { return Loaded::load(from + i * kApart, last_use); });
-  } else if (stride == 1) {
-    each([&](int i) { return Loaded::gather(from + i * kApart, 1); });
-  } else {
-    each([&](int i) { return Loaded::gather(from + i * kApart * stride, stride); });
-  }
+template <int k> DEVICE auto input_of(const Args& a) {
+  if constexpr (k == 0) return a.input;
+  else return a.target;
 }
-
-template <class AnyPiece>
-DEVICE void load_held(const Args& a, const Share& share, int first, int skip, bool last_use, AnyPiece* held) {
-  const int c = share.class_of_slot(first);
-  load_packs(a.input + share.offset(a, kInput, c), share.stride(a, kInput), skip, last_use,
-             [&](int i, const auto& pack) { held[i].x = pack; });
-  if constexpr (kSoft) {
-    load_packs(a.target + share.offset(a, kTarget, c), share.stride(a, kTarget), skip, last_use,
-               [&](int i, const auto& pack) { held[i].y = pack; });
-  }
+template <int k> DEVICE auto gradient_of(const Args& a) {
+  if constexpr (k == 0) return a.input_grad;
+  else return a.target_grad;
 }
 
 template <int N> DEVICE Bunch<N, 1, true> unpack(const Piece<N>& piece, int first_class) {
@@ -83,137 +23,23 @@ template <int N> DEVICE Bunch<N, 1, true> unpack(const Piece<N>& piece, int firs
   return bunch;
 }
 
-template <int N, class T> DEVICE void store_pack(T* to, i64 stride, const Acc* values) {
-  const auto pack = Pack<T, N>::round(values);
-  if (kAligned || (stride == 1 && pack.is_aligned(to))) pack.store(to);
-  else pack.scatter(to, stride);
+template <int N> DEVICE void add_piece(const Args& a, const Position& at, Piece<N> piece, int column, Stats& stats) {
+  stats.add(a, at.label, unpack(piece, column));
 }
 
 template <int N>
-DEVICE void store_gradient(const Args& a, const Share& share, const Gradient& gradient, Piece<N> piece, int c) {
-  Bunch<N, 1, true> bunch = {};
-  if (gradient.label >= 0) {
-    piece.forget_unpacked();
-    bunch = unpack(piece, c);
-    gradient.apply(a, bunch);
-  }
-  if (!kSoft || a.input_grad) {
-    store_pack<N>(a.input_grad + share.offset(a, kInputGrad, c), share.stride(a, kInputGrad), bunch.x);
-  }
-  if constexpr (kSoft) {
-    if (a.target_grad) {
-      store_pack<N>(a.target_grad + share.offset(a, kTargetGrad, c), share.stride(a, kTargetGrad), bunch.y);
-    }
+DEVICE void differentiate_piece(const Args& a, const Gradient& gradient, Piece<N> piece, int column,
+                                Acc (&values)[kReads][N]) {
+  auto bunch = unpack(piece, column);
+  gradient.apply(a, bunch);
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    values[0][i] = bunch.x[i];
+    if constexpr (kSoft) values[kReads - 1][i] = bunch.y[i];
   }
 }
 
-// Gives every thread of a group the statistics of the whole row.
-DEVICE void merge_group(Stats& stats) {
-  stats.merge_lanes<(kGroup < 32 ? kGroup : 32)>();
-  if constexpr (kGroup > 32) {
-    Stats* of_warp = reinterpret_cast<Stats*>(dynamic_shared());
-    if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = stats;
-    if constexpr (kCluster > 1) cluster_arrive(), cluster_wait();
-    else __syncthreads();
-    stats = Stats::empty();
-    for (int warp = threadIdx.x % 32; warp < kWarps * kCluster; warp += 32) {
-      if constexpr (kCluster > 1) stats.merge(*cluster_peer(of_warp + warp % kWarps, warp / kWarps));
-      else stats = of_warp[warp];
-    }
-    stats.merge_lanes<32>();
-    // No block may write its next row's statistics, or exit, while these are being read. A cluster
-    // waits for that after its stores, where the wait is free.
-    if constexpr (kCluster > 1) cluster_arrive();
-    else __syncthreads();
-  }
-}
-
-DEVICE void process_row(const Args& a, i64 number, int member, bool exists, double& loss_sum) {
-  const Offsets offsets = locate(a.positions, number);
-  const Position at(a, offsets.of[kTarget], offsets.of[kResult], exists);
-  const Share share(a, offsets, member, exists);
-  Wide* stash = reinterpret_cast<Wide*>(dynamic_shared() + kExchangeBytes) + threadIdx.x;
-
-  // Rounds of kHeld slots end at the last slot, so the first round may start below slot 0.
-  const int last_round = share.slots - kHeld;
-  const int first_round = kLooped ? last_round - larger(share.slots - 1, 0) / kHeld * kHeld : last_round;
-  const bool keeps = wants_gradient(a) && !has_totals(a);
-  const int stashed = kLooped && keeps ? a.on_chip : 0;
-
-  Wide held[kHeld] = {};
-  Piece<1> edges[kEdges + 1] = {};
-#pragma unroll
-  for (int e = 0; e < kEdges; ++e) {
-    const int c = share.class_of_edge(e);
-    if (at.kept() && c < a.classes) {
-      edges[e].load(a.input + share.offset(a, kInput, c), a.target + share.offset(a, kTarget, c), false);
-    }
-  }
-
-  Totals totals;
-  if (has_totals(a)) {
-    totals = at.saved_totals(a);
-  } else {
-    Stats stats = Stats::empty();
-    if (at.kept()) {  // an ignored row is never read
-#pragma unroll 1
-      for (int first = first_round; first <= last_round; first += kHeld) {
-        const bool last_use = !keeps || first == last_round || first + kHeld <= stashed;
-        load_held(a, share, first, -first, last_use, held);
-#pragma unroll
-        for (int i = 0; i < kHeld; ++i) {
-          if (first + i < 0) continue;
-          stats.add(a, at.label, unpack(held[i], share.class_of_slot(first + i)));
-          if (first + i < stashed && first != last_round) stash[(first + i) * kThreads] = held[i];
-        }
-      }
-#pragma unroll
-      for (int e = 0; e < kEdges; ++e) {
-        if (share.class_of_edge(e) < a.classes) stats.add(a, at.label, unpack(edges[e], share.class_of_edge(e)));
-      }
-    }
-    merge_group(stats);
-    totals = stats.finish(a, at, exists && member == 0, loss_sum);
-  }
-
-  if (wants_gradient(a) && exists) {
-    const Gradient gradient(a, at, totals);
-#pragma unroll
-    for (int e = 0; e < kEdges; ++e) {
-      if (share.class_of_edge(e) < a.classes) store_gradient(a, share, gradient, edges[e], share.class_of_edge(e));
-    }
-#pragma unroll 1
-    for (int first = last_round; first >= first_round; first -= kHeld) {
-      if (at.kept() && (first != last_round || !keeps)) {
-        load_held(a, share, first, stashed - first, true, held);
-#pragma unroll
-        for (int i = 0; i < kHeld; ++i) {
-          if (first + i >= 0 && first + i < stashed) held[i] = stash[(first + i) * kThreads];
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < kHeld; ++i) {
-        if (first + i >= 0) store_gradient(a, share, gradient, held[i], share.class_of_slot(first + i));
-      }
-    }
-  }
-  if constexpr (kCluster > 1) {
-    if (!has_totals(a)) cluster_wait();  // see merge_group
-  }
-}
+#include "rows.cuh"
 
 extern "C" __global__ void CLUSTER_DIMS __launch_bounds__(kThreads, kResidentBlocks)
-cross_entropy(const __grid_constant__ Args a) {
-  if (gradient_is_ready(a)) return;
-  const int member = (blockIdx.x % kCluster * kThreads + threadIdx.x) % kGroup;
-  const i64 step = i64(gridDim.x / kCluster) * kRowsPerBlock;
-  double loss_sum = 0;
-  const i64 start = in_order(a, blockIdx.x / kCluster, gridDim.x / kCluster) * kRowsPerBlock;
-  for (i64 first = start; first < a.positions.count; first += step) {
-    // Groups past the end still take part in their warp's shuffles.
-    const i64 row = first + (kRowsPerBlock > 1 ? threadIdx.x / kGroup : 0);
-    const bool exists = kRowsPerBlock == 1 || row < a.positions.count;
-    process_row(a, exists ? row : first, member, exists, loss_sum);
-  }
-  store_block_loss<kRowsPerBlock == 1>(a, loss_sum);
-}
+cross_entropy(const __grid_constant__ Args a) { process_rows(a); }

@@ -34,7 +34,7 @@ template <class T> DEVICE void copy_out(const T* tile, T* to, int count) {
 
 DEVICE Position position_of(const Args& a, i64 number) {
   const Offsets offsets = locate(a.positions, smaller(number, a.positions.count - 1));
-  return Position(a, offsets.of[kTarget], offsets.of[kResult], number < a.positions.count);
+  return Position(a, offsets, number < a.positions.count);
 }
 
 // x and y point at the row in the tile.

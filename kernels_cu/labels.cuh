@@ -1,11 +1,11 @@
-// The small kernels around a loss over class labels: before it, the label check, which also finds
-// the denominator of the mean; after it, the sum over the main kernel's blocks.
+// The label check that runs before a loss over class labels, and also finds the denominator of
+// its mean.
 //
 // Needs the types Acc, Label, Weight and Normalizer, and the flag kWeighted.
 #pragma once
 #include "numerics.cuh"
 #include "positions.cuh"
-#include "reduce.cuh"
+#include "total.cuh"
 
 constexpr int kIgnored = -1;
 constexpr int kBad = -2;
@@ -123,20 +123,6 @@ extern "C" __global__ void __launch_bounds__(1024) merge_checks(const __grid_con
   if (threadIdx.x == 0) conclude_check(a, census);
 }
 
-// This thread's share of sums[0 .. count), when `threads` threads take turns.
-template <int kInFlight> DEVICE double sum_strided(const volatile double* sums, int count, int threads) {
-  double sum = 0;
-#pragma unroll 1
-  for (int first = threadIdx.x; first < count; first += kInFlight * threads) {
-    double parts[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) parts[i] = first + i * threads < count ? sums[first + i * threads] : 0;
-#pragma unroll
-    for (const double part : parts) sum += part;
-  }
-  return sum;
-}
-
 // Ends a main kernel, in the first warp of each block, whose first thread has the block's loss.
 // Given `total`, the block that comes last also does the work of total_loss. Which block that is
 // changes nothing in the order of the sum.
@@ -153,16 +139,4 @@ DEVICE void publish_block_loss(double loss, double* sums, Header* header, Acc* t
   if (!lanes_reduce<32>(is_last, Sum())) return;
   const double sum = lanes_reduce<32>(sum_strided<8>(sums, gridDim.x, 32), Sum());
   if (threadIdx.x == 0) *total = Acc(sum / header->denominator);
-}
-
-struct TotalArgs {
-  i64 parts;
-  const double* sums;
-  const Header* header;
-  Acc* loss;
-};
-
-extern "C" __global__ void __launch_bounds__(1024) total_loss(const TotalArgs a) {
-  const double sum = block_reduce(sum_strided<16>(a.sums, int(a.parts), blockDim.x), 0.0, Sum());
-  if (threadIdx.x == 0) *a.loss = Acc(sum / a.header->denominator);
 }

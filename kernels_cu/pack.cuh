@@ -3,14 +3,15 @@
 #include "numerics.cuh"
 
 template <class T, int N> struct Pack {
-  static constexpr bool kHalf = sizeof(T) == 2;
+  static constexpr bool kHalf = kIsHalf<T>;
   static constexpr int kBytes = sizeof(T) * N;
   static constexpr int kAccess = kBytes < 16 ? kBytes : 16;  // bytes in one wide access
   static constexpr int kWords = kHalf ? (N + 1) / 2 : N;
   using Word = Choose<kHalf, u32, T>;  // half types share a word in pairs
-  using Bits = Choose<kAccess == 16, uint4, Choose<kAccess == 8, uint2, Choose<kAccess == 4, u32, u16>>>;
+  using Narrow = Choose<kAccess == 2, u16, u8>;
+  using Bits = Choose<kAccess == 16, uint4, Choose<kAccess == 8, uint2, Choose<kAccess == 4, u32, Narrow>>>;
 
-  alignas(kAccess < 4 ? 4 : kAccess) Word word[kWords];
+  alignas(kAccess < sizeof(Word) ? sizeof(Word) : kAccess) Word word[kWords];
 
   template <class Acc> DEVICE Acc get(int i) const {
     if constexpr (kHalf) return widen(T{u16(word[i / 2] >> i % 2 * 16)});
@@ -42,7 +43,7 @@ template <class T, int N> struct Pack {
 #pragma unroll
     for (int i = 0; i < kBytes / kAccess; ++i) {
       const Bits bits = load_bits(reinterpret_cast<const Bits*>(from) + i, last_use);
-      if constexpr (kBytes == 2) pack.word[0] = bits;
+      if constexpr (kHalf && N == 1) pack.word[0] = bits;
       else memcpy(pack.word + i * (kAccess / sizeof(Word)), &bits, kAccess);
     }
     return pack;
@@ -65,12 +66,13 @@ template <class T, int N> struct Pack {
 #pragma unroll
     for (int i = 0; i < kBytes / kAccess; ++i) {
       Bits bits;
-      if constexpr (kBytes == 2) bits = u16(word[0]);
+      if constexpr (kHalf && N == 1) bits = u16(word[0]);
       else memcpy(&bits, word + i * (kAccess / sizeof(Word)), kAccess);
       store_bits(reinterpret_cast<Bits*>(to) + i, bits);
     }
   }
 
+  // Any alignment and stride.
   DEVICE void scatter(T* to, i64 stride) const {
 #pragma unroll
     for (int i = 0; i < N; ++i) {

@@ -1,10 +1,11 @@
 // Turns a position's number into an element offset in each of several strided arrays.
 // cupy_losses/_positions.py fills these structs.
+//
+// Needs kOperands, the number of arrays.
 #pragma once
 #include "types.cuh"
 
 constexpr int kMaxAxes = 8;
-constexpr int kOperands = 5;
 
 struct Axis {
   i64 size;

@@ -13,6 +13,7 @@ _INCLUDE = re.compile(r'#include "(.+)"')
 NVRTC_OPTIONS = ("--std=c++17", "--device-as-default-execution-space")
 
 C_TYPES = {
+    "bool": "u8",
     "float16": "f16",
     "bfloat16": "bf16",
     "float32": "f32",
@@ -55,11 +56,13 @@ class Program(NamedTuple):
 
     `settings` are the names that the file asks for: a dtype name becomes a type, and a bool or an
     int a constant. `cluster` is the number of blocks in a cluster, for kernels with CLUSTER_DIMS.
+    `code` is generated source, which goes between the settings and the file.
     """
 
     file: str
     settings: tuple[tuple[str, str | int], ...]
     cluster: int = 1
+    code: str = ""
 
 
 @lru_cache(maxsize=64)
@@ -71,5 +74,5 @@ def source_of(program: Program) -> str:
         else:
             lines.append(f"constexpr {type(value).__name__} {name} = {int(value)};")
     dims = f"__cluster_dims__({program.cluster}, 1, 1)" if program.cluster > 1 else ""
-    lines += [f"#define CLUSTER_DIMS {dims}", f'#include "{program.file}"']
+    lines += [f"#define CLUSTER_DIMS {dims}", program.code, f'#include "{program.file}"']
     return inline_includes("\n".join(lines))

@@ -21,6 +21,19 @@ template <bool kFirst, class A, class B> struct Choice { using Type = A; };
 template <class A, class B> struct Choice<false, A, B> { using Type = B; };
 template <bool kFirst, class A, class B> using Choose = typename Choice<kFirst, A, B>::Type;
 
+template <class T> constexpr bool kIsHalf = false;
+template <> constexpr bool kIsHalf<f16> = true;
+template <> constexpr bool kIsHalf<bf16> = true;
+
+// Calls visit(Index<0>()) up to visit(Index<kCount - 1>()), for loops over things of different types.
+template <int kValue> struct Index { static constexpr int k = kValue; };
+template <int kCount, class Visit> DEVICE void for_indices(Visit visit) {
+  if constexpr (kCount > 0) {
+    for_indices<kCount - 1>(visit);
+    visit(Index<kCount - 1>());
+  }
+}
+
 template <class To, class From> DEVICE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From), "bit_cast keeps the size");
   To to;

@@ -63,7 +63,7 @@ def test_shared_memory_and_cluster_limits():
 def test_a_compiled_kernel_is_validated(backend):
     program = plan_of(*backend.arrays(*CASES[0].arguments()[0])).program
     kernel = backend.kernel_device.kernel(program, "total_loss")
-    packer = kernel.arguments.bind({"parts": 0}, ("sums", "header", "loss"))
+    packer = kernel.arguments.bind({"parts": 0, "divisor": 1}, ("sums", "denominator", "loss"))
     with pytest.raises(cl.LaunchConfigError, match="2048 threads"):
         kernel.launcher(packer, 1, 2048)
 

@@ -22,7 +22,7 @@ def guesses(monkeypatch):
     seen, forward = [], CrossEntropyPlan.forward
 
     def spy(self, *args):
-        *_, gradients, assumed = args
+        *_, gradients, assumed, _ = args
         seen.append(assumed if any(gradients) else None)
         forward(self, *args)
 

@@ -1,0 +1,49 @@
+"""The launches of a kernel that serves as both forward and backward, and of the sum after it."""
+
+from __future__ import annotations
+
+from ._schedules import Schedule
+from .kernels_cu.arguments import Packer
+from .kernels_cu.device import Device, Kernel, Launch
+from .kernels_cu.sources import Program
+
+_MOST_BLOCKS = 65536  # blocks loop over the rest, which bounds the sum that follows
+
+
+def block_for(device: Device, items: int) -> int:
+    """Whole warps, with a thread for each item as far as a block goes."""
+    return min(device.limits.max_threads_per_block, 1024, max(32, items + -items % 32))
+
+
+class Grid:
+    def __init__(
+        self,
+        kernel: Kernel,
+        packer: Packer,
+        schedule: Schedule,
+        positions: int,
+        backward_stashes: bool = True,
+    ) -> None:
+        limits, cluster = kernel.device.limits, schedule.cluster
+        steps = max(-(-positions // schedule.positions_per_step), 1)
+        self.blocks = blocks = (
+            min(steps, min(_MOST_BLOCKS, limits.max_grid[0]) // cluster) * cluster
+        )
+        wave = max(limits.multiprocessors * schedule.resident // cluster, 1) * cluster
+        self.is_one_wave = blocks <= wave
+        threads, shared = schedule.threads, schedule.shared
+        backward_shared = shared + (schedule.stash if backward_stashes else 0)
+        self.loss_only = kernel.launcher(packer, blocks, threads, shared)
+        self.one_pass = kernel.launcher(packer, blocks, threads, shared + schedule.stash)
+        self.backward = kernel.launcher(packer, blocks, threads, backward_shared)
+        # After a guess the blocks will most likely exit at once, and fewer do that sooner.
+        self.verify = kernel.launcher(packer, min(blocks, wave), threads, backward_shared)
+
+
+def total_launcher(device: Device, program: Program, parts: int, divisor: float = 1.0) -> Launch:
+    """Sums a double from each block. Takes those, a denominator that replaces `divisor` (or 0), and
+    where the loss goes."""
+    kernel = device.kernel(program, "total_loss")
+    fixed = {"parts": parts, "divisor": divisor}
+    packer = kernel.arguments.bind(fixed, ("sums", "denominator", "loss"))
+    return kernel.launcher(packer, 1, block_for(device, parts))

@@ -1,0 +1,33 @@
+"""A device and an array library together: where a plan's work happens."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..kernels_cu.device import Device
+from .backend import HOST, Array, Backend
+from .spec import Spec
+
+
+class Site(NamedTuple):
+    backend: Backend
+    place: int
+    device: Device
+
+    def empty(self, spec: Spec) -> Array:
+        return self.backend.allocator(spec, self.place)()
+
+    def filled(self, spec: Spec, values: Array | float) -> Array:
+        """A new array of a dense spec, with `values` broadcast and converted into it."""
+        with self.device.made_current():
+            array = self.empty(spec)
+            self.backend.fill(array, values)
+        return array
+
+
+def site_of(backend: Backend, place: int, simulated: Device) -> Site:
+    if place == HOST:
+        return Site(backend, place, simulated)
+    from ..kernels_cu.gpu import gpu
+
+    return Site(backend, place, gpu(place))
