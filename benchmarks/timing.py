@@ -2,38 +2,18 @@
 
 from __future__ import annotations
 
-import statistics
-import time
 from collections.abc import Callable
 
 import torch
 
+from cupy_losses.diagnostics import compare
+
 Step = Callable[[], object]
-
-_BATCHES = 5
-_SECONDS_PER_BATCH = 0.03
-
-
-def _batch(step: Step, steps: int) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(steps):
-        step()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) / steps
 
 
 def microseconds(*steps: Step) -> list[float]:
-    """For each step, the median of batches of queued calls, so that host cost counts.
-
-    The steps take turns, so that a slow spell of the machine falls on all of them.
-    """
-    sizes = []
-    for step in steps:
-        _batch(step, 5)
-        sizes.append(max(40, round(_SECONDS_PER_BATCH / _batch(step, 5))))
-    rounds = [list(map(_batch, steps, sizes)) for _ in range(_BATCHES)]
-    return [1e6 * statistics.median(times) for times in zip(*rounds, strict=True)]
+    """For each step, the median of 5 batches of queued calls, so that host cost counts."""
+    return [1e6 * timing.median for timing in compare(steps, seconds=0.15, least_calls=40)]
 
 
 def peak_mib(step: Step) -> float:

@@ -4,10 +4,45 @@ Importing this package imports neither torch nor CuPy. The torch modules are in 
 """
 
 from .classification import cross_entropy
+from .custom import define_op
+from .diagnostics import benchmark, device_limits
+from .elementwise import (
+    binary_cross_entropy_with_logits,
+    huber_loss,
+    l1_loss,
+    mse_loss,
+    smooth_l1_loss,
+)
+from .formulas import pointwise_loss, rowwise_loss
+from .gradient_check import GradientError, check_gradients
 from .interop.mailbox import raise_pending_errors
 from .interop.transforms import value_and_grad, vjp
+from .kernel import Kernel
 from .kernels_cu.limits import LaunchConfigError
+from .kernels_cu.sources import CompileError
+from .layers import linear
 
 __version__ = "0.1.0"
 
-__all__ = ["LaunchConfigError", "cross_entropy", "raise_pending_errors", "value_and_grad", "vjp"]
+__all__ = [
+    "CompileError",
+    "GradientError",
+    "Kernel",
+    "LaunchConfigError",
+    "benchmark",
+    "binary_cross_entropy_with_logits",
+    "check_gradients",
+    "cross_entropy",
+    "define_op",
+    "device_limits",
+    "huber_loss",
+    "l1_loss",
+    "linear",
+    "mse_loss",
+    "pointwise_loss",
+    "raise_pending_errors",
+    "rowwise_loss",
+    "smooth_l1_loss",
+    "value_and_grad",
+    "vjp",
+]

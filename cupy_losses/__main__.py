@@ -3,26 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib
 from typing import Any
 
 import numpy as np
 
-from . import cross_entropy, value_and_grad
+from . import cross_entropy, device_limits, linear, value_and_grad, vjp
 from .kernels_cu import simulator
-from .kernels_cu.device import Device
 
 _CLASSES, _POINTS, _HIDDEN, _STEPS, _RATE = 3, 600, 64, 600, 0.5
-
-
-def _find_device() -> tuple[Any, Device]:
-    """The array library to use, and its device."""
-    try:
-        from .kernels_cu.gpu import cupy, gpu
-
-        return cupy, gpu(cupy.cuda.runtime.getDevice())
-    except (ImportError, RuntimeError) as error:
-        print(f"No GPU to use, so the same kernels run in the simulator.\n({error})\n")
-        return np, simulator.current
 
 
 def _spirals(random: np.random.Generator) -> tuple[Any, Any]:
@@ -34,23 +23,28 @@ def _spirals(random: np.random.Generator) -> tuple[Any, Any]:
 
 
 def main() -> None:
-    xp, device = _find_device()
-    for name, value in dataclasses.asdict(device.limits).items():
+    limits = device_limits()
+    if limits == simulator.current.limits:
+        print("No GPU that CuPy can use, so the same kernels run in the simulator.\n")
+    xp = np if limits == simulator.current.limits else importlib.import_module("cupy")
+    for name, value in dataclasses.asdict(limits).items():
         print(f"{name.replace('_', ' '):32}{value}")
 
     random = np.random.default_rng(0)
     points, labels = map(xp.asarray, _spirals(random))
-    first = xp.asarray(random.normal(0, 1, (3, _HIDDEN)).astype(np.float32))
-    second = xp.asarray(random.normal(0, 0.01, (_HIDDEN, _CLASSES)).astype(np.float32))
+    first = xp.asarray(random.normal(0, 1, (_HIDDEN, 3)).astype(np.float32))
+    second = xp.asarray(random.normal(0, 0.01, (_CLASSES, _HIDDEN)).astype(np.float32))
     loss_and_gradient = value_and_grad(cross_entropy)
 
     print(f"\nSeparating {_CLASSES} spirals with a two-layer network")
     for step in range(_STEPS + 1):
-        hidden = xp.maximum(points @ first, 0)
-        logits = hidden @ second
+        hidden, through_first = vjp(linear, points, first)
+        logits, through_second = vjp(linear, xp.maximum(hidden, 0), second)
         loss, gradient = loss_and_gradient(logits, labels)
-        first -= _RATE * points.T @ (gradient @ second.T * (hidden > 0))
-        second -= _RATE * hidden.T @ gradient
+        of_hidden, of_second = through_second(gradient)
+        _, of_first = through_first(of_hidden * (hidden > 0))
+        first -= _RATE * of_first
+        second -= _RATE * of_second
         if step % 100 == 0:
             accuracy = float((logits.argmax(axis=1) == labels).mean())
             print(f"step {step:4}   loss {float(loss):.4f}   accuracy {accuracy:.1%}")

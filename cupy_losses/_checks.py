@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Collection
+from math import inf
 from typing import Any
 
 from .interop.spec import FLOATS, Spec
@@ -30,12 +31,26 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float | numbers.Real) and not isinstance(value, bool)
 
 
-def number(name: str, value: Any, low: float, high: float) -> float:
+def number(name: str, value: Any, low: float = -inf, high: float = inf) -> float:
     if type(value) is not float and not is_number(value):
         raise TypeError(f"{name} must be a number, but is {value!r}")
     if not low <= value <= high:
         raise ValueError(f"{name} must be between {low:g} and {high:g}, but is {value}")
     return float(value)
+
+
+def plain_number(name: str, value: Any) -> float:
+    """A Python bool, int or float."""
+    if isinstance(value, bool):
+        return value
+    return integer(name, value) if isinstance(value, numbers.Integral) else number(name, value)
+
+
+def number_or_array(name: str, value: Any) -> Any:
+    """A number as a float. Anything else is checked with the arrays."""
+    if value is None:
+        raise TypeError(f"{name} must be a number or an array, but is None")
+    return float(value) if isinstance(value, int | float | numbers.Real) else value
 
 
 def require_dtype(name: str, spec: Spec, dtypes: Collection[str], wanted: str) -> None:

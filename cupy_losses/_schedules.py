@@ -46,7 +46,7 @@ class Layout(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    name: str  # rows, pixels or tiles
+    name: str  # rows, pixels, tiles or elements
     settings: dict[str, int]
     threads: int
     resident: int  # blocks that share a multiprocessor
@@ -74,15 +74,15 @@ def choose(layout: Layout, limits: DeviceLimits) -> Schedule:
     return choose_rows(layout, limits)
 
 
-def _ceil_div(a: int, b: int) -> int:
+def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _power_of_two(at_least: int) -> int:
+def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
 
-def _resident(limits: DeviceLimits, threads: int, registers: int) -> int:
+def resident_blocks(limits: DeviceLimits, threads: int, registers: int) -> int:
     """How many blocks fit a multiprocessor if each thread may use this many registers."""
     fit = min(limits.registers_per_block // registers, limits.max_threads_per_multiprocessor)
     return min(max(fit // threads, 1), 16)
@@ -114,16 +114,16 @@ def _rows_are_aligned(layout: Layout) -> bool:
 
 def choose_rows(layout: Layout, limits: DeviceLimits) -> Schedule:
     pieces = layout.classes // _width(layout)
-    held = max(8 * layout.reads[0].itemsize // _power_of_two(layout.element_bytes), 2)
+    held = max(8 * layout.reads[0].itemsize // power_of_two(layout.element_bytes), 2)
     registers, most_threads = 64, limits.max_threads_per_block
     if layout.accumulator_bytes == 8:
         held, registers, most_threads = min(held, 4), 80, min(most_threads, 512)
 
-    group = _power_of_two(_ceil_div(pieces, held))
+    group = power_of_two(ceil_div(pieces, held))
     if group <= 32:
         # Neighbouring lanes fill a 32-byte sector at least, and a whole line if there is work.
-        group = max(group, min(_power_of_two(_ceil_div(pieces, 4)), 8), 2)
-        held = min(held, _power_of_two(_ceil_div(pieces, group)))
+        group = max(group, min(power_of_two(ceil_div(pieces, 4)), 8), 2)
+        held = min(held, power_of_two(ceil_div(pieces, group)))
         return rows(layout, limits, min(128, most_threads), group, held, registers)
 
     # The smallest group that keeps the row on the chip, or else the largest. Smaller blocks
@@ -145,8 +145,8 @@ def choose_rows(layout: Layout, limits: DeviceLimits) -> Schedule:
 def rows(
     layout: Layout, limits: DeviceLimits, threads: int, group: int, held: int, registers: int
 ) -> Schedule:
-    resident = _resident(limits, threads, registers)
-    slots = _ceil_div(layout.classes // _width(layout), group)
+    resident = resident_blocks(limits, threads, registers)
+    slots = ceil_div(layout.classes // _width(layout), group)
     slot_bytes = threads * _width(layout) * layout.element_bytes
     per_block = (limits.shared_per_multiprocessor - _KEPT_FOR_L1) // resident - _RESERVED_SHARED
     room = min(per_block, limits.shared_per_block - _RESERVED_SHARED) - _EXCHANGE_BYTES
@@ -191,7 +191,7 @@ def _bucket(classes: int, split: int) -> int:
 def _choose_pixels(layout: Layout, limits: DeviceLimits) -> Schedule:
     most_held = 24 if layout.element_bytes <= 8 else 12
     most_split = min(16, limits.max_threads_per_block // 32)
-    split = _power_of_two(_ceil_div(layout.classes, most_held))
+    split = power_of_two(ceil_div(layout.classes, most_held))
     if split > most_split:
         split, held = min(8, most_split), 16 if layout.element_bytes <= 8 else 8
     else:
@@ -227,7 +227,7 @@ def pixels(
         "pixels",
         {**_shares(layout.classes, split, held), "kPacked": packed},
         threads,
-        _resident(limits, threads, registers),
+        resident_blocks(limits, threads, registers),
         positions_per_step=threads // split * each,
         shared=(threads + threads // split) * each * stats_bytes if split > 1 else 0,
         entry_suffix="_packed" if is_packed else "",
@@ -249,7 +249,7 @@ def _has_no_gaps(layout: Layout) -> bool:
 
 
 def _choose_tiles(layout: Layout, limits: DeviceLimits) -> Schedule:
-    split = _power_of_two(_ceil_div(layout.classes, 24))
+    split = power_of_two(ceil_div(layout.classes, 24))
     threads = min(128, limits.max_threads_per_block)
     tile_bytes = min(32768, limits.shared_per_block // 2)
     return tiles(layout, limits, threads, split, tile_bytes, 128 if layout.heavy else 80)
@@ -266,8 +266,25 @@ def tiles(
         "tiles",
         _shares(layout.classes, split, _bucket(layout.classes, split)),
         threads,
-        _resident(limits, threads, registers),
+        resident_blocks(limits, threads, registers),
         positions_per_step=rows,
         shared=rows * row_bytes,
         on_chip=rows,
+    )
+
+
+# Elements
+
+
+def elements(limits: DeviceLimits, itemsizes: list[int], accumulator_bytes: int) -> Schedule:
+    """For arrays of these item sizes, with nothing between one position and the next."""
+    width = _PIECE // max(itemsizes[0], accumulator_bytes // 2)
+    unroll = min(max(64 // (width * sum(itemsizes)), 1), 4)
+    threads, steps = min(256, limits.max_threads_per_block), 2
+    return Schedule(
+        "elements",
+        {"kWidth": width, "kUnroll": unroll, "kSteps": steps},
+        threads,
+        resident_blocks(limits, threads, 64 if accumulator_bytes == 4 else 128),
+        positions_per_step=threads * width * unroll * steps,
     )

@@ -158,4 +158,4 @@ _CROSS_ENTROPY = Op(
     check=_check_options,
     describe=_describe,
     plan=CrossEntropyPlan,
-)
+).registered()

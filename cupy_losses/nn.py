@@ -1,4 +1,4 @@
-"""The losses as torch modules."""
+"""The ops as torch modules."""
 
 from __future__ import annotations
 
@@ -8,8 +8,25 @@ except ImportError as error:
     raise ImportError("cupy_losses.nn needs torch: install the extra `torch`") from error
 
 from .classification import cross_entropy
+from .elementwise import (
+    binary_cross_entropy_with_logits,
+    huber_loss,
+    l1_loss,
+    mse_loss,
+    smooth_l1_loss,
+)
+from .interop.op import Array
+from .layers import linear
 
-__all__ = ["CrossEntropyLoss"]
+__all__ = [
+    "BCEWithLogitsLoss",
+    "CrossEntropyLoss",
+    "HuberLoss",
+    "L1Loss",
+    "Linear",
+    "MSELoss",
+    "SmoothL1Loss",
+]
 
 
 class CrossEntropyLoss(torch.nn.Module):
@@ -55,8 +72,8 @@ class CrossEntropyLoss(torch.nn.Module):
         target: torch.Tensor,
         *,
         normalizer: float | torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        loss: torch.Tensor = cross_entropy(
+    ) -> Array:
+        return cross_entropy(
             input,
             target,
             self.weight,
@@ -70,4 +87,72 @@ class CrossEntropyLoss(torch.nn.Module):
             inplace_backward=self.inplace_backward,
             check=self.check,
         )
-        return loss
+
+
+class _Elementwise(torch.nn.Module):
+    def __init__(self, *, reduction: str = "mean") -> None:
+        super().__init__()
+        self.reduction = reduction
+
+
+class MSELoss(_Elementwise):
+    """`cupy_losses.mse_loss` as a module."""
+
+    def forward(self, input: torch.Tensor, target: torch.Tensor) -> Array:
+        return mse_loss(input, target, reduction=self.reduction)
+
+
+class L1Loss(_Elementwise):
+    """`cupy_losses.l1_loss` as a module."""
+
+    def forward(self, input: torch.Tensor, target: torch.Tensor) -> Array:
+        return l1_loss(input, target, reduction=self.reduction)
+
+
+class SmoothL1Loss(_Elementwise):
+    """`cupy_losses.smooth_l1_loss` as a module."""
+
+    def __init__(self, *, reduction: str = "mean", beta: float = 1.0) -> None:
+        super().__init__(reduction=reduction)
+        self.beta = beta
+
+    def forward(self, input: torch.Tensor, target: torch.Tensor) -> Array:
+        return smooth_l1_loss(input, target, reduction=self.reduction, beta=self.beta)
+
+
+class HuberLoss(_Elementwise):
+    """`cupy_losses.huber_loss` as a module."""
+
+    def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
+        super().__init__(reduction=reduction)
+        self.delta = delta
+
+    def forward(self, input: torch.Tensor, target: torch.Tensor) -> Array:
+        return huber_loss(input, target, self.reduction, self.delta)
+
+
+class BCEWithLogitsLoss(_Elementwise):
+    """`cupy_losses.binary_cross_entropy_with_logits` as a module, with torch's `state_dict`."""
+
+    def __init__(
+        self,
+        weight: torch.Tensor | None = None,
+        *,
+        reduction: str = "mean",
+        pos_weight: torch.Tensor | None = None,
+    ) -> None:
+        super().__init__(reduction=reduction)
+        self.register_buffer("weight", weight)
+        self.register_buffer("pos_weight", pos_weight)
+
+    def forward(self, input: torch.Tensor, target: torch.Tensor) -> Array:
+        return binary_cross_entropy_with_logits(
+            input, target, self.weight, reduction=self.reduction, pos_weight=self.pos_weight
+        )
+
+
+class Linear(torch.nn.Linear):
+    """`cupy_losses.linear` as a module, with torch's parameters and initialisation."""
+
+    def forward(self, input: torch.Tensor) -> Array:
+        return linear(input, self.weight, self.bias)

@@ -76,8 +76,9 @@ class Backend(ABC):
     def matmul(self, out: Array, left: Array, right: Array, bias: Array | None = None) -> None:
         """out = left @ right + bias, for matrices, by the library's own BLAS."""
 
-    def is_writable(self, array: Array) -> bool:
-        return True
+    def is_writable(self, given: Array, adopted: Array) -> bool:
+        """Whether writing to the adopted array is allowed, and reaches the one that was given."""
+        return given is adopted
 
     def overwritten(self, array: Array) -> Array:
         """Notes that an input now holds its gradient, and returns it as that."""

@@ -46,7 +46,7 @@ def apply(call: Call) -> Array:
             continue
         given.append(index)
     options = tuple(guard_scalar(v) if isinstance(v, int | float) else v for v in options)
-    return operators.call(_encode(op.name, tuple(given), op.check(options)), tensors)
+    return operators.call(_encode(op.name + op.identity, tuple(given), op.check(options)), tensors)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

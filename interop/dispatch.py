@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -23,20 +23,35 @@ binders: WeakKeyDictionary[Callable[..., Array], Callable[..., Call]] = WeakKeyD
 """For each public function, the function that turns its arguments into a Call."""
 
 
+def run(call: Call) -> Array:
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(call[1][0], torch.Tensor):
+        return _evaluate(call)
+    if call[0].autocasts:
+        call = _autocast(torch, call)
+    if torch.compiler.is_dynamo_compiling():
+        from .compiled import apply
+
+        return apply(call)
+    return _autograd()(call)
+
+
+def _autocast(torch: Any, call: Call) -> Call:
+    op, inputs, options, overwrite = call
+    place = inputs[0].device.type
+    if place not in ("cpu", "cuda") or not torch.is_autocast_enabled(place):
+        return call
+    dtype, narrow = torch.get_autocast_dtype(place), (torch.float16, torch.bfloat16, torch.float32)
+    cast = [v.to(dtype) if isinstance(v, torch.Tensor) and v.dtype in narrow else v for v in inputs]
+    return op, tuple(cast), options, overwrite
+
+
 def operation(bind: Callable[P, Call]) -> Callable[P, Array]:
     """Decorates a function that returns an op's Call."""
 
     @functools.wraps(bind)
     def function(*args: P.args, **kwargs: P.kwargs) -> Array:
-        call = bind(*args, **kwargs)
-        torch = sys.modules.get("torch")
-        if torch is not None and isinstance(call[1][0], torch.Tensor):
-            if torch.compiler.is_dynamo_compiling():
-                from .compiled import apply
-
-                return apply(call)
-            return _autograd()(call)
-        return _evaluate(call)
+        return run(bind(*args, **kwargs))
 
     signature = inspect.signature(bind).replace(return_annotation="Array")
     function.__signature__ = signature  # type: ignore[attr-defined]
@@ -73,7 +88,10 @@ def _autograd() -> Callable[[Call], Array]:
 
 def backend_for(call: Call) -> Backend:
     op, inputs, _, _ = call
-    first, name = inputs[0], op.inputs[0]
+    return backend_of(op.inputs[0], inputs[0])
+
+
+def backend_of(name: str, first: Array) -> Backend:
     if backend := _native_backend(first.__class__):
         return backend
     if hasattr(first, "__dlpack_device__"):

@@ -44,7 +44,7 @@ class _Borrowing(Backend):
         views = (_view(v) if isinstance(v, self.foreign_type) else v for v in values)
         return super().adopt(tuple(views))
 
-    def is_writable(self, array: Array) -> bool:
+    def is_writable(self, given: Array, adopted: Array) -> bool:
         return False  # its owner may take it for immutable
 
 

@@ -55,8 +55,9 @@ class NumpyBackend(Backend):
             product = left.astype(wide, copy=False) @ right.astype(wide, copy=False)
             out[...] = product if bias is None else product + bias.astype(wide)
 
-    def is_writable(self, array: Array) -> bool:
-        return bool(array.flags.writeable)
+    def is_writable(self, given: Array, adopted: Array) -> bool:
+        is_view = not adopted.size or np.may_share_memory(given, adopted)
+        return bool(is_view and adopted.flags.writeable)
 
 
 NUMPY = NumpyBackend()

@@ -72,7 +72,9 @@ class Plan(Protocol):
         """
 
 
+# Compiled graphs name ops and users' kernels by these keys.
 OPS: dict[str, Op] = {}
+KERNELS: dict[str, Callable[[Any, Sequence[Any]], None]] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,9 +87,11 @@ class Op:
     describe: Callable[[Specs, Options], Outputs]  # also checks shapes and types
     plan: Callable[[Site, Specs, Options, Outputs], Plan]
     autocasts: bool = False  # under torch's autocast, float inputs take its type, as for a matmul
+    identity: str = ""  # tells apart users' ops of one name
 
-    def __post_init__(self) -> None:
-        OPS[self.name] = self
+    def registered(self) -> Op:
+        """Equal definitions share one op, and so its plans."""
+        return OPS.setdefault(self.name + self.identity, self)
 
 
 Call = tuple[Op, tuple[Array, ...], Options, bool]

@@ -23,7 +23,11 @@ def prepare(backend: Backend, call: Call) -> tuple[Runner, tuple[Array, ...], li
     except (TypeError, RuntimeError):
         _blame(backend, call)
         raise
-    if overwrite and backend.is_writable(inputs[0]) and _is_apart(runner.specs, addresses):
+    if (
+        overwrite
+        and backend.is_writable(call[1][0], inputs[0])
+        and _is_apart(runner.specs, addresses)
+    ):
         runner = _runner(backend, op, key, options, simulator.current, True)
     return runner, inputs, addresses
 

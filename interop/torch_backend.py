@@ -77,8 +77,8 @@ class TorchBackend(Backend):
         else:
             torch.addmm(bias, left, right, out=out)
 
-    def is_writable(self, array: Array) -> bool:
-        return not array.is_inference()
+    def is_writable(self, given: Array, adopted: Array) -> bool:
+        return given is adopted and (torch.is_inference_mode_enabled() or not given.is_inference())
 
     def overwritten(self, array: Array) -> Array:
         torch.autograd.graph.increment_version(array)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from .backend import Backend
@@ -15,7 +15,7 @@ from .runner import Gradients, Pending, Wanted
 
 
 def _binder(op: Callable[..., Array]) -> Callable[..., Call]:
-    if not inspect.isfunction(op) or op not in binders:
+    if not isinstance(op, Hashable) or op not in binders:
         raise TypeError(
             f"op must be one cupy_losses op, such as cross_entropy, but is {op!r}. Compositions "
             f"are not differentiated: pass options as keywords, and chain pullbacks with vjp."
@@ -62,7 +62,7 @@ def _pull_back(
 @untraced
 def vjp(
     op: Callable[..., Array], *args: Any, **kwargs: Any
-) -> tuple[Array, Callable[[Array], tuple[Array | None, ...]]]:
+) -> tuple[Array, Callable[[Array], tuple[Array, ...]]]:
     """Calls `op`, and returns its result with the function that differentiates it.
 
     `pullback(upstream)` takes a number, or an array shaped like the result, and returns a tuple

@@ -276,7 +276,7 @@ struct Gradient {
   }
 
   // Replaces x and y with their gradients. Those of an ignored position are 0 whatever it holds.
-  template <class AnyBunch> DEVICE void apply(const Args& a, AnyBunch& bunch) const {
+  template <bool kMayBeIgnored = true, class AnyBunch> DEVICE void apply(const Args& a, AnyBunch& bunch) const {
     constexpr int N = AnyBunch::kSize;
     Acc cap_slope[N];
 #pragma unroll
@@ -296,7 +296,7 @@ struct Gradient {
     }
     bunch.find(label, [&](int i, bool found) { bunch.x[i] = found ? at_label : bunch.x[i]; });
 #pragma unroll
-    for (int i = 0; i < N; ++i) bunch.x[i] = label >= 0 ? bunch.x[i] * cap_slope[i] : 0;
+    for (int i = 0; i < N; ++i) bunch.x[i] = kMayBeIgnored && label < 0 ? 0 : bunch.x[i] * cap_slope[i];
   }
 };
 

@@ -31,7 +31,7 @@ template <int N>
 DEVICE void differentiate_piece(const Args& a, const Gradient& gradient, Piece<N> piece, int column,
                                 Acc (&values)[kReads][N]) {
   auto bunch = unpack(piece, column);
-  gradient.apply(a, bunch);
+  gradient.apply<false>(a, bunch);
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     values[0][i] = bunch.x[i];

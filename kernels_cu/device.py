@@ -13,7 +13,7 @@ import numpy as np
 
 from .arguments import Arguments, Packer
 from .limits import DeviceLimits, Extent, KernelLimits, validate_launch
-from .sources import Program, source_of
+from .sources import CompileError, Program, source_of
 
 Stream = int  # a cudaStream_t; 0 is the default stream, and the simulator's only one
 Function = Callable[[Extent, Extent, tuple[Any, ...], int, Any], None]  # as CuPy launches
@@ -65,12 +65,18 @@ class Device(ABC):
         source = source_of(program)
         arguments = Arguments(source, name)
         in_clusters = re.search(rf"void CLUSTER_DIMS [^;{{]*\b{name}\(", source)
-        function, limits = self.compile(source, name, program.cluster if in_clusters else 1)
+        try:
+            function, limits = self.compile(source, name, program.cluster if in_clusters else 1)
+        except CompileError as error:
+            raise error.quoting(dict(program.quotes)) from None
         return Kernel(name, function, arguments, limits, self)
 
     @abstractmethod
-    def compile(self, source: str, name: str, cluster: int) -> tuple[Function, KernelLimits]:
-        """Kernels of one source share one run of the compiler."""
+    def compile(
+        self, source: str, name: str, cluster: int = 1, is_users: bool = False
+    ) -> tuple[Function, KernelLimits]:
+        """Raises CompileError. The library's kernels are `extern "C"`, and those of one source
+        share a run of the compiler. A user's `name` may be an expression, like `scale<float>`."""
 
     @abstractmethod
     def mapped_memory(self, size: int) -> int:

@@ -17,7 +17,7 @@ except ImportError as error:
 
 from .device import Device, Event, Function, Stream
 from .limits import DeviceLimits, KernelLimits
-from .sources import NVRTC_OPTIONS
+from .sources import NVRTC_OPTIONS, CompileError
 
 __all__ = ["Gpu", "cupy", "gpu"]
 
@@ -47,14 +47,26 @@ class Gpu(Device):
             )
         )
 
-    def compile(self, source: str, name: str, cluster: int) -> tuple[Function, KernelLimits]:
+    def compile(
+        self, source: str, name: str, cluster: int = 1, is_users: bool = False
+    ) -> tuple[Function, KernelLimits]:
         with self.made_current():
-            raw = cupy.RawKernel(source, name, NVRTC_OPTIONS)
+            try:
+                if is_users:
+                    module = cupy.RawModule(
+                        code=source, options=NVRTC_OPTIONS, name_expressions=[name]
+                    )
+                    raw = module.get_function(name)
+                else:
+                    raw = cupy.RawKernel(source, name, NVRTC_OPTIONS)
+                function = raw.kernel
+            except cupy.cuda.compiler.CompileException as error:
+                raise CompileError(error.get_message()) from None
             limits = KernelLimits(
                 raw.max_threads_per_block, raw.num_regs, raw.shared_size_bytes, cluster
             )
             raw.max_dynamic_shared_size_bytes = self.limits.shared_per_block - limits.static_shared
-            return raw.kernel, limits
+            return function, limits
 
     def mapped_memory(self, size: int) -> int:
         with self.made_current():

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from functools import cache, lru_cache
 from importlib.resources import files
 from typing import NamedTuple
 
 _INCLUDE = re.compile(r'#include "(.+)"')
+
+_COMPLAINT = re.compile(r"^([\w ]+)[(:](\d+)[):\d]*: (?:\w+ )?error[^:]*: (.*)", re.MULTILINE)
 
 # NVRTC takes a generic lambda for host code unless told otherwise.
 NVRTC_OPTIONS = ("--std=c++17", "--device-as-default-execution-space")
@@ -21,6 +24,19 @@ C_TYPES = {
     **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
 }
+
+
+class CompileError(RuntimeError):
+    """A kernel or a formula does not compile."""
+
+    def quoting(self, sources: Mapping[str, str]) -> CompileError:
+        """Starts the message with the first line at fault among these, by their `#line` names."""
+        for label, number, problem in _COMPLAINT.findall(str(self)):
+            lines = sources.get(label, "").splitlines()
+            if 0 < int(number) <= len(lines):
+                text = lines[int(number) - 1].strip()
+                return CompileError(f"{label}, line {number}: {problem}\n    {text}\n\n{self}")
+        return self
 
 
 @cache
@@ -56,13 +72,15 @@ class Program(NamedTuple):
 
     `settings` are the names that the file asks for: a dtype name becomes a type, and a bool or an
     int a constant. `cluster` is the number of blocks in a cluster, for kernels with CLUSTER_DIMS.
-    `code` is generated source, which goes between the settings and the file.
+    `code` is generated source, which goes between the settings and the file. `quotes` are
+    the users' texts in it, by their `#line` names.
     """
 
     file: str
     settings: tuple[tuple[str, str | int], ...]
     cluster: int = 1
     code: str = ""
+    quotes: tuple[tuple[str, str], ...] = ()
 
 
 @lru_cache(maxsize=64)

@@ -75,22 +75,29 @@ def assert_same_bits(first, second):
 
 
 def check_cross_entropy(backend, logits, target, weight=None, **options):
-    """Compares the loss and every gradient, for a random upstream gradient."""
     args, soft = (logits, target, weight), target.is_floating_point()
     wrt = (0, 1) if soft else (0,)
-    loss = backend.call(cl.cross_entropy, *args, **options)
-    # Large enough that float16 gradients do not underflow.
-    upstream = (torch.rand(loss.shape, dtype=loss.dtype) + 0.5) * (1 if loss.ndim else 64)
-    again, gradients = backend.differentiate(cl.cross_entropy, args, upstream, wrt, **options)
-    expected, expected_gradients = differentiate(cross_entropy, args, upstream, wrt, **options)
-
-    assert_close(loss, expected)
-    assert_same_bits(loss, again)
-    for i, actual, wanted in zip(wrt, gradients, expected_gradients, strict=True):
-        assert actual.dtype == args[i].dtype
-        assert_close(actual, wanted, max(TOLERANCE[actual.dtype], TOLERANCE[loss.dtype]))
+    found = check_op(backend, cl.cross_entropy, cross_entropy, args, wrt, **options)
+    gradients, expected_gradients = found
     if not soft:  # the labelled entries are so much larger that they would hide the others
         dim = options.get("class_dim", 1) if logits.ndim > 1 else 0
         classes = torch.arange(logits.shape[dim])
         others = (target.long().unsqueeze(-1) != classes).movedim(-1, dim)
         assert_close(gradients[0][others], expected_gradients[0][others])
+
+
+def check_op(backend, op, reference, args, wrt=(0,), tolerance=0.0, **options):
+    """Compares the result and the gradients, for a random upstream gradient."""
+    result = backend.call(op, *args, **options)
+    # Large enough that float16 gradients do not underflow.
+    upstream = (torch.rand(result.shape) + 0.5).to(result.dtype) * (1 if result.ndim else 64)
+    again, gradients = backend.differentiate(op, args, upstream, wrt, **options)
+    expected, expected_gradients = differentiate(reference, args, upstream, wrt, **options)
+    tolerance = max(tolerance, TOLERANCE[result.dtype])
+
+    assert_close(result, expected, tolerance)
+    assert_same_bits(result, again)
+    for i, actual, wanted in zip(wrt, gradients, expected_gradients, strict=True):
+        assert actual.dtype == args[i].dtype
+        assert_close(actual, wanted, max(TOLERANCE[actual.dtype], tolerance))
+    return gradients, expected_gradients

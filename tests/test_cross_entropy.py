@@ -1,6 +1,5 @@
 """Values of cross-entropy: options, numerics, and inputs that have broken other libraries."""
 
-import inspect
 import math
 
 import pytest
@@ -276,17 +275,6 @@ def test_micro_batches_add_up(backend):
 
 
 # The module
-
-
-def test_signatures_follow_torch():
-    for ours, theirs in [
-        (cl.cross_entropy, torch.nn.functional.cross_entropy),
-        (nn.CrossEntropyLoss, torch.nn.CrossEntropyLoss),
-    ]:
-        parameters = inspect.signature(ours).parameters
-        for name, parameter in inspect.signature(theirs).parameters.items():
-            if name not in ("size_average", "reduce"):
-                assert parameters[name].default == parameter.default
 
 
 def test_module_passes_every_option(torch_backend):

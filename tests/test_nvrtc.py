@@ -2,14 +2,22 @@
 
 import os
 import re
+from unittest import mock
 
 import pytest
+import torch
 
-from cupy_losses.kernels_cu.sources import source_of
+import cupy_losses as cl
+from cupy_losses.kernels_cu import simulator
+from cupy_losses.kernels_cu.limits import KernelLimits
+from cupy_losses.kernels_cu.sources import inline_includes, source_of
 
 from .backends import TORCH_CPU
+from .formula_cases import FORMULA_CASES
 from .nvrtc import compile_cubin
 from .schedule_cases import CASES, T4, plan_of
+from .test_formulas import EVERY_FUNCTION
+from .test_kernel import SOURCE
 
 LIBRARIES = os.environ.get("CUPY_LOSSES_TEST_NVRTC", "").split()
 A100 = {"max_cluster": 1, "shared_per_block": 166912, "shared_per_multiprocessor": 167936}
@@ -27,3 +35,42 @@ def test_compiles_without_a_warning(library, architecture, case):
     assert "warning" not in log
     compiled = set(re.findall(r"Compiling entry function '(\w+)'", log))
     assert compiled >= {"check_labels", "merge_checks", "cross_entropy", "total_loss"}
+
+
+def sources_of(function):
+    """What a call compiles in the simulator."""
+    sources = set()
+
+    class Recorder(simulator.Simulator):
+        def compile(self, source, name, cluster=1, is_users=False):
+            sources.add(source)
+            return lambda *_: None, KernelLimits(1024, 0, 0, cluster)
+
+    with mock.patch.object(simulator, "current", Recorder(simulator.current.limits)):
+        function()
+    return sources
+
+
+@pytest.mark.parametrize("library", LIBRARIES, ids=os.path.basename)
+@pytest.mark.parametrize("architecture", DEVICES)
+@pytest.mark.parametrize(
+    "name",
+    ["summed down columns", "mixed types", "rows out of step", "rows of a cluster", "functions"],
+)
+def test_formulas_compile_without_a_warning(library, architecture, name):
+    cases = {case.name: (case.kind[0], case.arguments()) for case in FORMULA_CASES}
+    op, args = cases.get(name, (EVERY_FUNCTION, torch.ones(2, 3)))
+    with TORCH_CPU.limited(**DEVICES[architecture]):
+        sources = sources_of(lambda: cl.vjp(op, *args)[1](1))
+    assert sources
+    for source in sources:
+        assert "warning" not in compile_cubin(library, source, architecture)[1]
+
+
+@pytest.mark.parametrize("library", LIBRARIES, ids=os.path.basename)
+@pytest.mark.parametrize("architecture", DEVICES)
+def test_half_types_for_users_templates_compile(library, architecture):
+    halves = ("cupy_losses::float16", "cupy_losses::bfloat16")
+    uses = [f"template __global__ void axpy({t}, const {t}*, {t}*, size_t);" for t in halves]
+    source = "\n".join([inline_includes('#include "halves.cuh"'), SOURCE, *uses])
+    assert compile_cubin(library, source, architecture)[1].count("entry function '_Z4axpy") == 2

@@ -1,6 +1,7 @@
 """The package as a program sees it: imports, the demo, the example and the docs' code."""
 
 import doctest
+import inspect
 import re
 import subprocess
 import sys
@@ -8,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from cupy_losses import classification, nn
-from cupy_losses.interop import transforms
+import cupy_losses as cl
+from cupy_losses import nn
 
 from .backends import HAS_GPU
 
@@ -76,14 +77,21 @@ def test_demo():
     assert losses[-1] < losses[0] / 10
 
 
+def test_custom_linear():
+    assert python("-m", "examples.custom_linear").count("gradcheck passed: True") == 3
+
+
 def test_twin_training():
     output = python("-m", "examples.twin_training", "--steps=2", "--batch=2", "--size=32")
     assert "the twins agree to 1e-06" in output
 
 
-@pytest.mark.parametrize(
-    "module", [classification, nn, transforms], ids=lambda module: module.__name__
-)
+def modules_with_examples():
+    public = {sys.modules[getattr(cl, name).__module__] for name in cl.__all__} | {nn}
+    return sorted((m for m in public if ">>>" in inspect.getsource(m)), key=lambda m: m.__name__)
+
+
+@pytest.mark.parametrize("module", modules_with_examples(), ids=lambda module: module.__name__)
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(module)
     assert attempted

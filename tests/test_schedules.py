@@ -6,7 +6,8 @@ import torch
 import cupy_losses as cl
 
 from .backends import TORCH_CPU
-from .reference import assert_same_bits, check_cross_entropy
+from .formula_cases import FORMULA_CASES
+from .reference import assert_same_bits, check_cross_entropy, check_op
 from .schedule_cases import CASES, plan_of
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -89,3 +90,21 @@ def test_batch_and_image_size_do_not_recompile(backend, shapes):
         labels = torch.zeros(rows, *rest, dtype=torch.long)
         programs.add(plan_of(*backend.arrays(torch.zeros(rows, classes, *rest), labels)).program)
     assert len(programs) == 1
+
+
+@pytest.mark.parametrize("case", FORMULA_CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_formulas_match_the_reference(backend, case, reduction):
+    with backend.limited(**case.device):
+        check_op(backend, *case.kind, case.arguments(), (0, 1), 1e-6, reduction=reduction)
+
+
+@pytest.mark.parametrize("case", FORMULA_CASES, ids=lambda case: case.name)
+def test_formulas_give_the_same_bits_in_one_pass_and_two(backend, case):
+    arrays, op = backend.arrays(*case.arguments()), case.kind[0]
+    with backend.limited(**case.device):
+        _, early = cl.value_and_grad(op, (0, 1))(*arrays)
+        _, pullback = cl.vjp(op, *arrays)
+        pullback(3.0)
+        for first, second in zip(early, pullback(1.0), strict=True):
+            assert_same_bits(backend.tensor(first), backend.tensor(second))

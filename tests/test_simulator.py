@@ -107,7 +107,7 @@ def test_exp2_is_as_accurate_as_the_devices():
 def test_without_a_compiler_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(RuntimeError, match=r"'no-such-compiler' was not found.*apt install g\+\+"):
-        build.load("// never compiled before")
+        build.entry_point("// never compiled before", "k", True)
 
 
 def test_a_compile_error_points_at_its_line():

@@ -26,12 +26,13 @@ class Simulator(Device):
     index = 0
     current_index = wrap_stream = is_capturing = staticmethod(_nothing)
 
-    def compile(self, source: str, name: str, cluster: int) -> tuple[Function, KernelLimits]:
+    def compile(
+        self, source: str, name: str, cluster: int = 1, is_users: bool = False
+    ) -> tuple[Function, KernelLimits]:
         from . import build
 
         with _one_at_a_time:
-            entry = build.load(source)[f"simulate_{name}"]
-        entry.restype = ctypes.c_char_p
+            entry = build.entry_point(source, name, is_users)
 
         def run(
             grid: Extent, block: Extent, values: tuple[Any, ...], shared: int, _: object

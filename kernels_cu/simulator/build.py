@@ -13,10 +13,16 @@ import subprocess
 import tempfile
 from functools import cache, lru_cache
 from pathlib import Path
+from typing import Any
 
-from ..sources import inline_includes
+from ..sources import CompileError, inline_includes
 
 _KERNEL_NAME = re.compile(r'extern "C" __global__[^{;]*?(\w+)\([^()]*\)\s*\{')
+_DYNAMIC_SHARED = re.compile(
+    r"extern\s+__shared__\s+(?:__align__\(\w+\)\s+)?([\w: \t]+?)\s+(\w+)\s*\[\s*\]"
+)
+_AS_POINTER = r"\1* const \2 = reinterpret_cast<\1*>(cupy_losses_simulator::running.shared)"
+_HALF_HEADERS = re.compile(r'#include\s*[<"]cuda_(?:fp16|bf16)\.h[>"]')
 _FLAGS: tuple[str, ...] = (
     *("-std=c++17", "-O2", "-shared", "-fPIC", "-pthread", "-w"),
     *(
@@ -62,7 +68,7 @@ def _build(source: str) -> str:
                 text=True,
             )
             if done.returncode:
-                raise RuntimeError(f"the simulator could not compile a kernel:\n{done.stderr}")
+                raise CompileError(done.stderr)
             # One rename, so that another process never loads half a file.
             Path(folder, library.name).replace(library)
     return str(library)
@@ -75,8 +81,21 @@ def _runtime() -> None:
 
 
 @lru_cache(maxsize=1024)
-def load(source: str) -> ctypes.CDLL:
-    """A library with `simulate_<name>` for each `extern "C"` kernel of the source."""
+def _load(header: str, source: str, kernels: tuple[str, ...]) -> ctypes.CDLL:
     _runtime()
-    exports = "".join(f"CUPY_LOSSES_EXPORT({name})\n" for name in _KERNEL_NAME.findall(source))
-    return ctypes.CDLL(_build(inline_includes('#include "simulator/cuda.h"') + source + exports))
+    exports = [f"CUPY_LOSSES_EXPORT(simulate_{n}, {kernel})" for n, kernel in enumerate(kernels)]
+    return ctypes.CDLL(
+        _build("\n".join([inline_includes(f'#include "{header}"'), source, *exports]))
+    )
+
+
+def entry_point(source: str, name: str, is_users: bool) -> Any:
+    """The function that launches a kernel. It returns None, or what went wrong."""
+    if is_users:
+        source = _HALF_HEADERS.sub("", _DYNAMIC_SHARED.sub(_AS_POINTER, source))
+        header, kernels = "simulator/extras.h", (name,)
+    else:
+        header, kernels = "simulator/cuda.h", tuple(_KERNEL_NAME.findall(source))
+    entry = _load(header, source, kernels)[f"simulate_{kernels.index(name)}"]
+    entry.restype = ctypes.c_char_p
+    return entry

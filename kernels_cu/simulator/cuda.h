@@ -1,5 +1,8 @@
 // The part of the CUDA language that the kernels use, for a host compiler.
 #pragma once
+#include <math.h>
+#include <string.h>
+
 #include "simulator/runtime.h"
 
 #define CUPY_LOSSES_SIMULATOR
@@ -18,14 +21,13 @@
 #define blockDim cupy_losses_simulator::running.block_size
 #define gridDim cupy_losses_simulator::running.grid_size
 
-// Declared here because <cmath> would double the compile time.
-extern "C" {
-void* memcpy(void*, const void*, __SIZE_TYPE__) noexcept;
-double exp(double) noexcept, log1p(double) noexcept, tanh(double) noexcept, fabs(double) noexcept;
-float log1pf(float) noexcept, fabsf(float) noexcept, copysignf(float, float) noexcept;
-}
-__forceinline__ float fmaxf(float a, float b) { return a != a ? b : b > a ? b : a; }
-__forceinline__ double fmax(double a, double b) { return a != a ? b : b > a ? b : a; }
+// The C library's is a call, in the innermost loops.
+__forceinline__ float inline_fmaxf(float a, float b) { return a != a ? b : b > a ? b : a; }
+#define fmaxf inline_fmaxf
+
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline float rsqrt(float x) { return rsqrtf(x); }
+inline double rsqrt(double x) { return 1 / sqrt(x); }
 
 struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
@@ -39,9 +41,21 @@ inline void __syncwarp() { cupy_losses_simulator::meet_warp(nullptr, nullptr); }
 inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 
-template <class T> T atomicAdd(T* at, int more) { return __atomic_fetch_add(at, more, __ATOMIC_RELAXED); }
-template <class T> T atomicCAS(T* at, T expected, T desired) {
-  return __sync_val_compare_and_swap(at, expected, desired);
+namespace cupy_losses_simulator {
+template <class T, class Change> T atomically(T* at, Change change) {
+  T old, changed;
+  __atomic_load(at, &old, __ATOMIC_RELAXED);
+  do changed = change(old);
+  while (!__atomic_compare_exchange(at, &old, &changed, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+  return old;
+}
+}  // namespace cupy_losses_simulator
+
+template <class T, class U> T atomicAdd(T* at, U more) {
+  return cupy_losses_simulator::atomically(at, [=](T old) { return old + T(more); });
+}
+template <class T, class U, class V> T atomicCAS(T* at, U expected, V desired) {
+  return cupy_losses_simulator::atomically(at, [=](T old) { return old == T(expected) ? T(desired) : old; });
 }
 
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
@@ -67,8 +81,8 @@ template <class... Parameters> void invoke(void (*kernel)(Parameters...), void* 
 
 }  // namespace cupy_losses_simulator
 
-#define CUPY_LOSSES_EXPORT(kernel)                                                          \
-  extern "C" const char* simulate_##kernel(void* const* arguments, const unsigned* shape) { \
-    using namespace cupy_losses_simulator;                                                  \
-    return launch([](void* const* each) { invoke(kernel, each); }, arguments, shape);       \
+#define CUPY_LOSSES_EXPORT(symbol, ...)                                                                      \
+  extern "C" const char* symbol(void* const* arguments, const unsigned* shape) {                             \
+    const auto body = [](void* const* each) { cupy_losses_simulator::invoke(&__VA_ARGS__, each); };          \
+    return cupy_losses_simulator::launch(body, arguments, shape);                                            \
   }

@@ -8,7 +8,7 @@ import torch
 import cupy_losses as cl
 from cupy_losses import nn
 
-from .. import reference
+from .. import defined_ops, reference
 from ..reference import TOLERANCE, assert_close
 
 
@@ -19,14 +19,16 @@ class Sample:
     options: dict = field(default_factory=dict)
     wrt: tuple = (0,)  # the arguments that have a gradient
     labels: int | None = None  # the argument that holds class labels
+    batched: int = 2  # how many of the leading arguments have the batch as their first dimension
 
 
 @dataclass
 class Entry:
     op: object
     reference: object  # takes the op's arguments, in float64
-    module: object  # () -> the op as a module, which takes the first sample's arguments
-    samples: list  # the first has a scalar result
+    module: object  # () -> the op as a module, for the first sample's arguments
+    samples: list
+    module_inputs: int = 2  # how many of those arguments the module takes
     widens: bool = True  # whether half inputs give a float32 result
     exempt: dict = field(default_factory=dict)  # a test's name -> why it does not apply
 
@@ -41,6 +43,23 @@ def _labels(classes, *shape):
     labels.view(-1)[1:][torch.rand(labels.numel())[1:] < 0.2] = -100
     return labels
 
+
+def _pair(*shape):
+    return lambda n, dtype: (_randn(dtype, n, *shape), _randn(dtype, n, *shape))
+
+
+def _binary(*shape):
+    return lambda n, dtype: (_randn(dtype, n, *shape), torch.rand(n, *shape).to(dtype))
+
+
+def _affine(*shape):
+    return lambda n, dtype: (_randn(dtype, n, *shape, 6), _randn(dtype, 3, 6), _randn(dtype, 3))
+
+
+F = torch.nn.functional
+NO_SCALAR = dict.fromkeys(
+    ["test_value_and_grad_in_a_cupy_graph", "test_grad_scaler"], "its result is not a loss"
+)
 
 TABLE = [
     Entry(
@@ -69,6 +88,73 @@ TABLE = [
             ),
         ],
     ),
+    Entry(cl.mse_loss, F.mse_loss, nn.MSELoss, [Sample("pair", _pair(3, 7), wrt=(0, 1))]),
+    Entry(cl.l1_loss, F.l1_loss, nn.L1Loss, [Sample("pair", _pair(9), {"reduction": "sum"})]),
+    Entry(
+        cl.smooth_l1_loss,
+        F.smooth_l1_loss,
+        lambda: nn.SmoothL1Loss(beta=0.5),
+        [Sample("pair", _pair(9), {"beta": 0.5})],
+    ),
+    Entry(cl.huber_loss, F.huber_loss, nn.HuberLoss, [Sample("pair", _pair(9), {"delta": 1.5})]),
+    Entry(
+        cl.binary_cross_entropy_with_logits,
+        F.binary_cross_entropy_with_logits,
+        lambda: nn.BCEWithLogitsLoss(torch.rand(9), pos_weight=torch.rand(9)),
+        [
+            Sample("pair", _binary(9), wrt=(0, 1)),
+            Sample(
+                "weighted",
+                lambda n, dtype: (*_binary(3, 4)(n, dtype), torch.rand(3, 1)),
+                {"reduction": "none"},
+            ),
+        ],
+    ),
+    Entry(
+        cl.linear,
+        F.linear,
+        lambda: nn.Linear(6, 3),
+        [Sample("tokens", _affine(2), wrt=(0, 1, 2), batched=1)],
+        module_inputs=1,
+        widens=False,
+        exempt=NO_SCALAR,
+    ),
+    # What users define runs on the same machinery, and keeps the same rules.
+    Entry(
+        defined_ops.log_cosh,
+        defined_ops.log_cosh_reference,
+        lambda: defined_ops.AsModule(defined_ops.log_cosh),
+        [
+            Sample(
+                "broadcast",
+                lambda n, dtype: (_randn(dtype, n, 3, 5), _randn(dtype, n, 1, 5)),
+                {"scale": 2.0},
+                wrt=(0, 1),
+            )
+        ],
+    ),
+    Entry(
+        defined_ops.cosine_distance,
+        defined_ops.cosine_distance_reference,
+        lambda: defined_ops.AsModule(defined_ops.cosine_distance),
+        [Sample("rows", _pair(2, 37), wrt=(0, 1))],
+    ),
+    Entry(
+        defined_ops.scaled_tanh,
+        defined_ops.scaled_tanh_reference,
+        lambda: defined_ops.AsModule(defined_ops.scaled_tanh),
+        [
+            Sample(
+                "kernels",
+                lambda n, dtype: (_randn(dtype, n, 2, 5), _randn(dtype, 5)),
+                {"slope": 0.5},
+                wrt=(0, 1),
+                batched=1,
+            )
+        ],
+        widens=False,
+        exempt=NO_SCALAR,
+    ),
 ]
 
 
@@ -89,10 +175,13 @@ class Subject:
     def __call__(self, *args, **options):
         return self.entry.op(*args, **self.sample.options, **options)
 
+    def module_args(self, **how):
+        return self.args(**how)[: self.entry.module_inputs]
+
     def leaves(self, backend, args):
         """The arguments as the backend's tensors, and those among them that require grad."""
         tensors = backend.arrays(*args)
-        return tensors, [tensors[i].requires_grad_() for i in self.sample.wrt]
+        return tensors, [tensors[i].requires_grad_() for i in self.sample.wrt if i < len(args)]
 
     def differentiate(self, backend, args, upstream=None, **options):
         options |= self.sample.options

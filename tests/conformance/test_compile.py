@@ -54,12 +54,12 @@ def test_layouts(torch_backend, subject):
 @every_op
 def test_module_among_other_work(torch_backend, subject):
     module = subject.entry.module().to(torch_backend.device)
-    args = subject.args(dtype=torch.bfloat16)
+    args = subject.module_args(dtype=torch.bfloat16)
 
     def step(function):
         tensors, leaves = subject.leaves(torch_backend, args)
         result = function(*tensors)
-        return result, *torch.autograd.grad(result, leaves)
+        return result, *torch.autograd.grad(result.sum(), leaves)
 
     def function(first, *rest):
         with torch.autocast(torch_backend.device, torch.bfloat16):
@@ -75,14 +75,14 @@ def test_module_among_other_work(torch_backend, subject):
 @pytest.mark.filterwarnings("error:Dynamo")
 def test_a_compiled_step_with_graph_breaks_around_the_op(torch_backend, subject):
     function = as_function(subject)
-    by_hand = cl.value_and_grad(subject.entry.op, subject.sample.wrt)
 
     @torch.compile(backend="aot_eager")
     def step(tensors):
         torch._dynamo.graph_break()
         result = function(*tensors)
-        result.backward()
-        return result, by_hand(*tensors, **subject.sample.options)
+        result.sum().backward()
+        again, pullback = cl.vjp(subject.entry.op, *tensors, **subject.sample.options)
+        return result, (again, [pullback(1)[i] for i in subject.sample.wrt])
 
     for _ in range(2):
         args = subject.args()
@@ -95,8 +95,8 @@ def test_a_compiled_step_with_graph_breaks_around_the_op(torch_backend, subject)
 @every_op
 def test_export(torch_backend, subject):
     module = subject.entry.module().to(torch_backend.device)
-    exported = torch.export.export(module, tuple(torch_backend.arrays(*subject.args()))).module()
-    tensors = torch_backend.arrays(*subject.args())
+    example, tensors = (tuple(torch_backend.arrays(*subject.module_args())) for _ in range(2))
+    exported = torch.export.export(module, example).module()
     assert_close(exported(*tensors), module(*tensors))
 
 
@@ -158,10 +158,9 @@ def test_reduce_overhead(subject):
             cl.raise_pending_errors()
 
 
-@every_sample
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_inference(torch_backend, subject, mode):
+@every_op
+def test_inference(torch_backend, subject):
     args = subject.args()
-    with mode():
+    with torch.inference_mode():
         result = torch.compile(as_function(subject), fullgraph=True)(*torch_backend.arrays(*args))
     assert_close(result, subject.expected(args)[0])

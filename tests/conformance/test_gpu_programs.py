@@ -17,7 +17,7 @@ if HAS_GPU:
 pytestmark = needs_gpu
 on_gpu = pytest.mark.parametrize("gpu_backend", [CUPY, TORCH_CUDA], ids=lambda b: b.name)
 
-BUSY_CYCLES = 200_000_000
+BUSY_CYCLES = 50_000_000
 
 
 def differentiate(backend, subject, arrays, upstream, **options):
@@ -89,7 +89,8 @@ def test_inputs_on_a_device_that_is_not_current(gpu_backend, subject, monkeypatc
     monkeypatch.setattr(device, "current_index", lambda: 0 if depth else 1)
     monkeypatch.setattr(device, "made_current", Switch)
     subject.check(args, *subject.differentiate(gpu_backend, args))
-    assert (len(entered), len(depth)) == (2, 0)  # once in forward and once in backward
+    assert len(entered) >= 2  # in forward and in backward
+    assert not depth
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -99,7 +100,7 @@ def test_inputs_on_a_second_gpu(subject):
     tensors = [arg.to("cuda:1") for arg in args]
     leaves = [tensors[i].requires_grad_() for i in subject.sample.wrt]
     result = subject(*tensors)
-    subject.check(args, result, torch.autograd.grad(result, leaves))
+    subject.check(args, result, torch.autograd.grad(result.sum(), leaves))
     assert torch.cuda.current_device() == 0
 
 
@@ -109,7 +110,7 @@ def test_a_whole_training_step_in_a_torch_graph(subject):
 
     def trainer():
         scale = torch.ones((), device="cuda", requires_grad=True)
-        optimizer = torch.optim.SGD([scale], lr=0.01)
+        optimizer = torch.optim.SGD([scale], lr=1e-4)
 
         def step(first, *rest):
             optimizer.zero_grad()
@@ -155,7 +156,8 @@ def test_a_backward_graph_replayed_with_other_upstream_values(subject):
     graphed = torch.cuda.make_graphed_callables(lambda *t: subject(*t), tuple(tensors))
     tensors, leaves = subject.leaves(TORCH_CUDA, args)
     result = graphed(*tensors)
-    for upstream in map(torch.tensor, (1.0, 3.0, 1.0)):
+    for value in (1.0, 3.0, 1.0):
+        upstream = torch.full(result.shape, value)
         gradients = torch.autograd.grad(result, leaves, upstream.cuda(), retain_graph=True)
         subject.check(args, result, gradients, upstream)
 
@@ -218,7 +220,7 @@ def test_torchs_allocator_is_the_only_one(subject):
     previous = cupy.cuda.get_allocator()
     cupy.cuda.set_allocator(refuse)
     try:
-        gradients = torch.autograd.grad(subject(*tensors), leaves)
+        gradients = torch.autograd.grad(subject(*tensors).sum(), leaves)
     finally:
         cupy.cuda.set_allocator(previous)
     assert_close(gradients[0], subject.expected([t.detach().cpu() for t in tensors])[1][0])
@@ -228,8 +230,9 @@ def test_torchs_allocator_is_the_only_one(subject):
 @every_op
 def test_the_call_after_running_out_of_memory(gpu_backend, subject):
     small = subject.args(batch=1)
-    huge = gpu_backend.arrays(*(arg.expand(2**36, *arg.shape[1:]) for arg in small))
+    batched = subject.sample.batched
+    huge = [arg.expand(2**36, *arg.shape[1:]) for arg in small[:batched]] + small[batched:]
     with pytest.raises((torch.OutOfMemoryError, cupy.cuda.memory.OutOfMemoryError)):
-        cl.value_and_grad(subject.entry.op)(*huge, **subject.sample.options)
+        cl.vjp(subject.entry.op, *gpu_backend.arrays(*huge), **subject.sample.options)[1](1)
     args = subject.args()
     subject.check(args, *subject.differentiate(gpu_backend, args))

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import cupy_losses as cl
+from cupy_losses import kernel
 from cupy_losses.interop import prepare
 from cupy_losses.kernels_cu import device
 
@@ -46,9 +47,11 @@ def test_nan_propagates(backend, subject):
     args = subject.args()
     args[0].view(-1)[0] = torch.nan
     result, gradients = subject.differentiate(backend, args)
-    assert torch.equal(result.isnan(), subject.expected(args)[0].isnan())
+    expected, expected_gradients = subject.expected(args)
+    assert torch.equal(result.isnan(), expected.isnan())
     assert result.isnan().any()
-    assert gradients[0].flatten()[0].isnan()
+    for actual, wanted in zip(gradients, expected_gradients, strict=True):
+        assert actual[wanted.isnan()].isnan().all()
 
 
 @every_sample
@@ -124,7 +127,8 @@ def test_every_launch_is_validated(backend, subject, monkeypatch):
         raise cl.LaunchConfigError(name)
 
     prepare._runner.cache_clear()
-    monkeypatch.setattr(device, "validate_launch", refuse)
+    for module in (device, kernel):
+        monkeypatch.setattr(module, "validate_launch", refuse)
     with pytest.raises(cl.LaunchConfigError):
         subject.differentiate(backend, subject.args())
 
@@ -133,7 +137,7 @@ def test_every_launch_is_validated(backend, subject, monkeypatch):
 def test_launches_fit_a_lesser_device(backend, subject):
     args = subject.args(batch=40)
     lesser = {"max_threads_per_block": 64, "shared_per_block": 16384, "max_cluster": 1}
-    with backend.limited(**lesser, max_grid=(3, 1, 1)):
+    with backend.limited(**lesser, max_grid=(8, 1, 1)):
         subject.check(args, *subject.differentiate(backend, args))
 
 
@@ -169,15 +173,13 @@ def test_each_thread_gets_its_own_errors(backend, subject):
 def test_changing_shapes_leak_nothing(backend, subject):
     """More shapes than the cache of plans holds, so that it is full before the measurement."""
     shapes, steps = 1100, 10_000 if backend.device == "cuda" else 1100
-    whole = backend.arrays(*subject.args(batch=shapes + 1))
-    one = backend.array(torch.tensor(1.0))
+    whole, batched = backend.arrays(*subject.args(batch=shapes + 1)), subject.sample.batched
 
     def run(steps):
         for step in range(steps):
-            args = [array[: 1 + step % shapes] for array in whole]
-            backend.vjp(subject.entry.op, args, subject.sample.wrt, **subject.sample.options)[1](
-                one
-            )
+            args = [a[: 1 + step % shapes] for a in whole[:batched]] + whole[batched:]
+            result, pullback = backend.vjp(subject.entry.op, args, **subject.sample.options)
+            pullback(result)
         gc.collect()
         return backend.device_bytes(), sys.getallocatedblocks()
 

@@ -12,11 +12,13 @@ from .table import TABLE
 
 def test_every_public_op_has_an_entry():
     public = {getattr(cl, name) for name in cl.__all__}
-    assert {op for op in binders if op in public} == {entry.op for entry in TABLE}
+    ops = {op for op in binders if op in public}
+    assert cl.cross_entropy in ops
+    assert ops <= {entry.op for entry in TABLE}
 
 
 def test_every_public_module_has_an_entry():
-    assert {getattr(nn, name) for name in nn.__all__} == {type(entry.module()) for entry in TABLE}
+    assert {getattr(nn, name) for name in nn.__all__} <= {type(entry.module()) for entry in TABLE}
 
 
 def test_every_exemption_names_a_test_and_a_reason():

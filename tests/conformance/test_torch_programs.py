@@ -3,6 +3,7 @@
 import copy
 import pickle
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -130,15 +131,15 @@ def test_grad_scaler(torch_backend, subject):
     assert_close(parameter.grad, subject.expected(args)[1][0], 1e-3)
 
 
+def summed(subject, *tensors):
+    result = subject(*tensors)
+    return result.sum(), result
+
+
 @every_sample
 def test_torch_func_grad(torch_backend, subject):
     args = subject.args()
-
-    def total(*tensors):
-        result = subject(*tensors)
-        return result.sum(), result
-
-    gradients, result = torch.func.grad(total, subject.sample.wrt, has_aux=True)(
+    gradients, result = torch.func.grad(partial(summed, subject), subject.sample.wrt, has_aux=True)(
         *torch_backend.arrays(*args)
     )
     subject.check(args, result, gradients)
@@ -148,9 +149,8 @@ def test_torch_func_grad(torch_backend, subject):
 def test_per_sample_gradients_with_vmap(torch_backend, subject):
     each = [subject.args() for _ in range(3)]
     stacked = torch_backend.arrays(*map(torch.stack, zip(*each, strict=True)))
-    gradients, results = torch.vmap(torch.func.grad_and_value(subject, subject.sample.wrt))(
-        *stacked
-    )
+    gradient_of = torch.func.grad(partial(summed, subject), subject.sample.wrt, has_aux=True)
+    gradients, results = torch.vmap(gradient_of)(*stacked)
     for i, args in enumerate(each):
         subject.check(args, results[i], [gradient[i] for gradient in gradients])
 
@@ -158,8 +158,9 @@ def test_per_sample_gradients_with_vmap(torch_backend, subject):
 @every_op
 def test_derivatives_that_are_not_implemented_are_refused(torch_backend, subject):
     first, *rest = torch_backend.arrays(*subject.args())
+    gradient_of = torch.func.grad(partial(summed, subject), has_aux=True)
     with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.func.grad(lambda x: torch.func.grad(subject)(x, *rest).square().sum())(first)
+        torch.func.grad(lambda x: gradient_of(x, *rest)[0].square().sum())(first)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
         subject(forward_ad.make_dual(first, first), *rest)
 
@@ -173,7 +174,7 @@ def test_tracers_see_the_op(torch_backend, subject):
 
 @every_op
 def test_modules_pickle_copy_and_move(torch_backend, subject):
-    module, args = subject.entry.module(), subject.args(dtype=torch.float64)
+    module, args = subject.entry.module(), subject.module_args(dtype=torch.float64)
     expected = copy.deepcopy(module).double()(*args)
     tensors = torch_backend.arrays(*args)
     moved = module.to(torch_backend.device, torch.float64)

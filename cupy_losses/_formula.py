@@ -1,0 +1,150 @@
+"""A loss given as a formula: its names, the code generated from it, and the shapes of a call."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from . import _checks
+from ._positions import MAX_AXES
+from .interop.op import Options, Outputs, Specs
+from .interop.spec import FLOATS, ITEMSIZE, NUMBER, Spec, dense, memory_order
+
+MAX_ROW_LENGTH = 2**30
+
+
+class Shapes(NamedTuple):
+    """Of one call."""
+
+    shape: tuple[int, ...]  # that the arrays broadcast to
+    order: list[int]  # of its dimensions, outermost first, in the result and the gradients
+    accumulator: str
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Pointwise if it has no sums. Its variables are its inputs, then its params."""
+
+    value: str
+    inputs: tuple[str, ...]
+    params: tuple[str, ...] = ()
+    sums: tuple[tuple[str, str], ...] = ()
+    mean_over: str | None = None  # a param whose sum, if it is given, is the mean's denominator
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        return self.inputs + self.params
+
+    @property
+    def quotes(self) -> tuple[tuple[str, str], ...]:
+        """The texts, by the names that compile errors give them."""
+        value = ("value" if self.sums else "formula", self.value)
+        return (*((f"sum {name}", text) for name, text in self.sums), value)
+
+    def code(self) -> str:
+        """The functions that pointwise.cu or rowwise.cu asks for."""
+        sums = [name for name, _ in self.sums]
+        scopes = [self.variables] * len(sums) + [(*sums, *self.params) if sums else self.variables]
+        lines = ["namespace formula {"]
+        for number, ((label, text), names) in enumerate(zip(self.quotes, scopes, strict=True)):
+            start, end = ("", "") if re.search(r"\breturn\b", text) else ("return ", "\n;")
+            parameters = ", ".join(f"[[maybe_unused]] real {name}" for name in names)
+            lines += [f"DEVICE real _text{number}({parameters}) {{", f'#line 1 "{label}"']
+            lines += [f"{start}{text}{end}", "}"]
+        lines.append("}")
+
+        each = [f"v[{k}]" for k in range(len(self.variables))]
+        if not sums:
+            body = f"return formula::_text0({', '.join(each)});"
+            return "\n".join([*lines, f"DEVICE real loss_of(const real* v) {{ {body} }}"])
+        terms = [f"terms[{s}] = formula::_text{s}({', '.join(each)});" for s in range(len(sums))]
+        known = [f"sums[{s}]" for s in range(len(sums))] + each[len(self.inputs) :]
+        body = f"return formula::_text{len(sums)}({', '.join(known)});"
+        lines.append(f"DEVICE void terms_of(const real* v, real* terms) {{ {' '.join(terms)} }}")
+        lines.append(f"DEVICE real value_of(const real* sums, const real* v) {{ {body} }}")
+        return "\n".join(lines)
+
+    def shapes(self, specs: Specs) -> Shapes:
+        arrays = {
+            name: spec
+            for name, spec in zip(self.variables, specs, strict=True)
+            if spec and spec is not NUMBER
+        }
+        for name, spec in arrays.items():
+            _checks.require_dtype(name, spec, ITEMSIZE, "floats, integers or booleans")
+            if len(spec.shape) > MAX_AXES:
+                raise ValueError(
+                    f"{name} has {len(spec.shape)} dimensions, over the limit of {MAX_AXES}"
+                )
+        _checks.require_float(self.inputs[0], arrays[self.inputs[0]])
+        inputs = {name: arrays[name] for name in self.inputs}
+        shape = _broadcast(inputs)
+        for name in (name for name in self.params if name in arrays):
+            _check_param(name, arrays[name], () if self.sums else shape)
+
+        # Follow the layout of the first input that is not broadcast.
+        full = [spec for spec in inputs.values() if spec.shape == shape]
+        order = memory_order(full[0]) if full else list(range(len(shape)))
+        if self.sums:
+            if not shape or shape[-1] > MAX_ROW_LENGTH:
+                raise ValueError(
+                    f"{self.inputs[0]} needs a last axis to sum over, of at most {MAX_ROW_LENGTH} "
+                    f"elements, but the inputs have shape {shape}"
+                )
+            order = [dim for dim in order if dim != len(shape) - 1] + [len(shape) - 1]
+        is_double = any(spec.dtype == "float64" for spec in inputs.values())
+        return Shapes(shape, order, "float64" if is_double else "float32")
+
+    def describe(self, specs: Specs, options: Options) -> Outputs:
+        shape, order, accumulator = self.shapes(specs)
+        gradients: list[Spec | None] = []
+        for name, spec in zip(self.variables, specs, strict=True):
+            is_constant = name == self.mean_over or (self.sums and name in self.params)
+            if spec is None or spec.dtype not in FLOATS or is_constant:
+                gradients.append(None)
+                continue
+            extra = len(shape) - len(spec.shape)
+            gradients.append(
+                dense(spec.shape, spec.dtype, [d - extra for d in order if d >= extra])
+            )
+        if options[0] != "none":
+            result = dense((), accumulator)
+        else:
+            result = (
+                dense(shape[:-1], accumulator) if self.sums else dense(shape, accumulator, order)
+            )
+        is_weighted = self.divisor_index(specs, options) is not None
+        return Outputs(result, ITEMSIZE[accumulator] if is_weighted else 0, tuple(gradients))
+
+    def divisor_index(self, specs: Specs, options: Options) -> int | None:
+        """The variable whose sum is this call's denominator, if any."""
+        if self.mean_over is None or options[0] != "mean":
+            return None
+        index = self.variables.index(self.mean_over)
+        return None if specs[index] is None else index
+
+
+def check_options(options: Options) -> Options:
+    return (_checks.one_of("reduction", options[0], _checks.REDUCTIONS),)
+
+
+def _broadcast(inputs: dict[str, Spec]) -> tuple[int, ...]:
+    shape = [1] * max(len(spec.shape) for spec in inputs.values())
+    for spec in inputs.values():
+        for back, size in enumerate(reversed(spec.shape), 1):
+            if shape[-back] == 1:
+                shape[-back] = size
+            elif size != 1 and size != shape[-back]:
+                listed = ", ".join(f"{name} {each.shape}" for name, each in inputs.items())
+                raise ValueError(f"the shapes do not broadcast: {listed}")
+    return tuple(shape)
+
+
+def _check_param(name: str, spec: Spec, shape: Sequence[int]) -> None:
+    pairs = zip(reversed(spec.shape), reversed(shape), strict=False)
+    if len(spec.shape) > len(shape) or any(size != 1 and size != full for size, full in pairs):
+        raise ValueError(
+            f"{name} has shape {spec.shape}, which does not broadcast to {tuple(shape)}"
+        )

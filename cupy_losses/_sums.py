@@ -1,0 +1,85 @@
+"""Launches sums.cu: an array summed down to a shape that was broadcast to it."""
+
+from __future__ import annotations
+
+from ._checks import accumulator
+from ._positions import Axis, axes_of, encode
+from ._schedules import ceil_div, power_of_two
+from .interop.op import Array
+from .interop.site import Site
+from .interop.spec import FLOATS, ITEMSIZE, Spec, broadcast_to, count, dense, memory_order
+from .kernels_cu.device import Launch, Stream
+from .kernels_cu.sources import Program
+
+_TERMS_PER_THREAD = 16  # with fewer, sharing a result among blocks does not pay
+
+
+class Sum:
+    """From an array of any strides to a dense one."""
+
+    def __init__(self, site: Site, source: Spec, result: Spec) -> None:
+        self._site, limits = site, site.device.limits
+        spread = broadcast_to(result, source.shape)
+        sizes = (*[1] * (len(source.shape) - len(result.shape)), *result.shape)
+        kept = [dim for dim in memory_order(spread) if sizes[dim] != 1]
+        summed = [dim for dim in memory_order(source) if sizes[dim] == 1]
+        results, terms = (axes_of(source.shape, dims, [source]) for dims in (kept, summed))
+
+        width = 16 // ITEMSIZE[source.dtype] if source.dtype in FLOATS else 1
+        *outer, inner = (*terms, *results)
+        offsets = [inner.size, *(axis.strides[0] for axis in outer)]
+        if inner.strides[0] != 1 or source.misalignment or any(n % width for n in offsets):
+            width = 1
+        self._threads = min(256, limits.max_threads_per_block)
+        acc = accumulator(source if source.dtype == "float64" else result)
+        types = {"In": source.dtype, "Out": result.dtype, "Acc": acc}
+        sizes_of_code = {"kThreads": self._threads, "kWidth": width, "kOperands": 1}
+        self._program = Program("sums.cu", (*types.items(), *sizes_of_code.items()))
+
+        outputs = count(result.shape)
+        lanes, _ = self._lanes(results, terms, width)
+        groups = max(ceil_div(outputs // width, lanes), 1)
+        most_parts = (
+            count([axis.size for axis in terms]) * lanes // self._threads // _TERMS_PER_THREAD
+        )
+        parts = max(min(most_parts, 8 * limits.multiprocessors // groups), 1)
+        self._first = self._launcher(
+            "sum_parts" if parts > 1 else "sum_whole", results, terms, width, parts
+        )
+        self._second = None
+        if parts > 1:
+            self._new_parts = site.backend.allocator(dense((parts, outputs), acc), site.place)
+            stacked = [Axis(outputs, (1,))], [Axis(parts, (outputs,))]
+            self._second = self._launcher("join_parts", *stacked, 1, 1)
+
+    def _lanes(self, results: list[Axis], terms: list[Axis], width: int) -> tuple[int, bool]:
+        """The threads of a block that lie across results, and whether those are neighbours."""
+        outputs = count([axis.size for axis in results]) // width
+        inner = outputs > 1 and abs(results[-1].strides[0]) <= abs(terms[-1].strides[0])
+        depth = min(power_of_two(count([axis.size for axis in terms]) // 4), self._threads)
+        lanes = max(self._threads // depth, 32 if inner else 1)
+        return min(lanes, power_of_two(outputs), self._threads), inner
+
+    def _launcher(
+        self, name: str, results: list[Axis], terms: list[Axis], width: int, parts: int
+    ) -> Launch:
+        device = self._site.device
+        kernel = device.kernel(self._program, name)
+        lanes, inner = self._lanes(results, terms, width)
+        fixed = {"results": encode(results), "terms": encode(terms)}
+        packer = kernel.arguments.bind(
+            {**fixed, "lanes": lanes, "lanes_are_inner": inner, "parts": parts}, ("from", "to")
+        )
+        blocks = max(ceil_div(fixed["results"][0] // width, lanes), 1) * parts
+        return kernel.launcher(packer, min(blocks, device.limits.max_grid[0]), self._threads)
+
+    def __call__(self, stream: Stream, source: int, result: int) -> list[Array]:
+        """Takes addresses, and returns the arrays that it made."""
+        if self._second is None:
+            self._first(stream, source, result)
+            return []
+        parts = self._new_parts()
+        address = self._site.backend.address(parts)
+        self._first(stream, source, address)
+        self._second(stream, address, result)
+        return [parts]

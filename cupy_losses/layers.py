@@ -1,0 +1,135 @@
+"""Layers around the losses."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Sequence
+from functools import cache
+
+from . import _checks
+from ._positions import MAX_AXES
+from ._sums import Sum
+from .interop.dispatch import operation
+from .interop.op import Addresses, Array, Call, Op, Options, Outputs, Specs
+from .interop.site import Site
+from .interop.spec import count, dense
+from .kernels_cu.device import Stream
+
+
+@operation
+def linear(input: Array, weight: Array, bias: Array | None = None) -> Call:
+    """input @ weight.T + bias, with the products done by the caller's own library.
+
+    Args:
+        input: Shape (*, in_features).
+        weight: Shape (out_features, in_features), or (in_features) to drop the last axis.
+        bias: Shape (out_features), or () for a 1-D weight.
+
+    All have one float type, which the result keeps. Under torch's autocast they take its type.
+
+    >>> import numpy as np, cupy_losses as cl
+    >>> cl.linear(np.array([[1.0, 2.0]]), np.array([[3.0, 4.0]]), np.array([0.5]))
+    array([[11.5]])
+    """
+    return _LINEAR, (input, weight, bias), (), False
+
+
+def _describe(specs: Specs, options: Options) -> Outputs:
+    input, weight, bias = specs
+    assert input is not None
+    assert weight is not None
+    _checks.require_float("input", input)
+    for name, spec in (("weight", weight), ("bias", bias)):
+        if spec is not None:
+            _checks.require_dtype(name, spec, (input.dtype,), f"{input.dtype}, like input")
+    if not 1 <= len(input.shape) <= MAX_AXES:
+        raise ValueError(f"input must have 1 to {MAX_AXES} dimensions, but has {len(input.shape)}")
+    if len(weight.shape) not in (1, 2) or weight.shape[-1] != input.shape[-1]:
+        raise ValueError(
+            f"weight must have shape (out_features, {input.shape[-1]}), to match input's "
+            f"{input.shape}, but has {weight.shape}"
+        )
+    if bias is not None and bias.shape != weight.shape[:-1]:
+        raise ValueError(f"bias must have shape {weight.shape[:-1]}, but has {bias.shape}")
+    result = dense(input.shape[:-1] + weight.shape[:-1], input.dtype)
+    return Outputs(result, 0, tuple(spec and dense(spec.shape, spec.dtype) for spec in specs))
+
+
+class _LinearPlan:
+    scratch_bytes = 0
+    one_pass: Collection[int] = ()
+    guess_key: Hashable = None
+
+    def __init__(self, site: Site, specs: Specs, options: Options, outputs: Outputs) -> None:
+        input, weight, _ = specs
+        assert input is not None
+        assert weight is not None
+        self._site, self._result = site, outputs.result
+        rows, inner, columns = count(input.shape[:-1]), input.shape[-1], count(weight.shape[:-1])
+        self._shapes = (rows, inner), (columns, inner), (rows, columns)
+        bias = dense(weight.shape[:-1], weight.dtype)
+        self._summer = cache(lambda source: Sum(site, source, bias))
+
+    def _product(self, out: Array, left: Array, right: Array, bias: Array | None = None) -> None:
+        if 0 in left.shape or 0 in right.shape:
+            self._site.backend.fill(out, 0.0 if bias is None else bias)
+        else:
+            self._site.backend.matmul(out, left, right, bias)
+
+    def forward(
+        self,
+        stream: Stream,
+        capturing: bool,
+        inputs: Addresses,
+        result: int,
+        saved: int,
+        scratch: int,
+        gradients: Addresses,
+        assumed: float,
+        arrays: tuple[Sequence[Array], Array, Array],
+    ) -> None:
+        (input, weight, bias), out, _ = arrays
+        x, w, y = map(_as_matrix, (input, weight, out), self._shapes)
+        self._product(y, x, w.T, bias)
+
+    def backward(
+        self,
+        stream: Stream,
+        inputs: Addresses,
+        saved: int,
+        gradients: Addresses,
+        assumed: float,
+        upstream: int,
+        upstream_stride: int,
+        hint: int,
+        arrays: tuple[Sequence[Array], Array, Sequence[Array]],
+    ) -> list[Array]:
+        (input, weight, _), given, (to_input, to_weight, to_bias) = arrays
+        if not upstream_stride:
+            given = self._site.filled(self._result, given)
+            upstream = self._site.backend.address(given)
+        x_shape, w_shape, y_shape = self._shapes
+        g, made = _as_matrix(given, y_shape), [given]
+        if to_bias is not None:
+            source = self._result._replace(misalignment=upstream & 15)
+            made += self._summer(source)(stream, upstream, gradients[2])
+        if to_input is not None:
+            self._product(_as_matrix(to_input, x_shape), g, _as_matrix(weight, w_shape))
+        if to_weight is not None:
+            self._product(_as_matrix(to_weight, w_shape), g.T, _as_matrix(input, x_shape))
+        return made
+
+
+def _as_matrix(array: Array, shape: tuple[int, int]) -> Array:
+    return array if array.shape == shape else array.reshape(shape)
+
+
+_LINEAR = Op(
+    "linear",
+    inputs=("input", "weight", "bias"),
+    required=2,
+    numbers=(),
+    check=tuple,
+    describe=_describe,
+    plan=_LinearPlan,
+    autocasts=True,
+).registered()

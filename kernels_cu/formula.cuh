@@ -1,0 +1,90 @@
+// What pointwise and rowwise formulas share. Generated code follows this file. It specialises
+// Variable for each of the formula's inputs and params, and defines the formula on dual numbers.
+//
+// Needs Acc, kVariables and kOperands.
+#pragma once
+#include "dual.cuh"
+#include "one_pass.cuh"
+#include "pack.cuh"
+#include "positions.cuh"
+#include "total.cuh"
+
+using formula::real;
+
+// How a variable is given.
+enum Kind {
+  kAbsent,   // not at all, and counts as 1
+  kNumber,   // by value
+  kSingle,   // as an array with one value for all positions
+  kFlat,     // as an aligned array laid out like the result
+  kStrided,  // as any other array
+};
+
+// `Grad` is Acc where the variable is broadcast, and its gradient is summed afterwards.
+template <Kind kHow, class T, class Grad, bool kDifferentiable> struct Declared {
+  static constexpr Kind kKind = kHow;
+  static constexpr bool kHasGradient = kDifferentiable;
+  using Type = T;
+  using GradType = Grad;
+};
+template <int k> struct Variable;
+
+struct Args {
+  Positions positions;
+  i64 column_stride[kOperands];  // of rows
+  double inverse;                // of the denominator
+  int row_length;
+  int reduced;
+  int on_chip;
+  u64 variables[kVariables];  // addresses, or the bits of a double
+  u64 gradients[kVariables];  // 0 if not wanted
+  Acc assumed;
+  const Acc* denominator;  // replaces `inverse`, unless it is null
+  void* losses;            // forward only: a double for each block, or an Acc for each position
+  Acc* total;              // forward only: the reduced loss, if the grid is one block
+  const Acc* upstream;     // backward only
+  i64 upstream_stride;
+  double* hint;
+};
+
+template <int k> DEVICE auto input_of(const Args& a) {
+  return reinterpret_cast<const typename Variable<k>::Type*>(a.variables[k]);
+}
+template <int k> DEVICE auto gradient_of(const Args& a) {
+  return reinterpret_cast<typename Variable<k>::GradType*>(Variable<k>::kHasGradient ? a.gradients[k] : 0);
+}
+
+// The value of a variable that is the same everywhere, and otherwise 0.
+template <int k> DEVICE Acc constant_of(const Args& a) {
+  if constexpr (Variable<k>::kKind == kSingle) return Acc(widen(*input_of<k>(a)));
+  else if constexpr (Variable<k>::kKind == kNumber) return Acc(bit_cast<double>(a.variables[k]));
+  else return Variable<k>::kKind == kAbsent;
+}
+
+DEVICE bool wants_gradient(const Args& a) {
+  u64 any = 0;
+#pragma unroll
+  for (const u64 address : a.gradients) any |= address;
+  return any != 0;
+}
+
+DEVICE Acc inverse_denominator(const Args& a) { return a.denominator ? 1 / *a.denominator : Acc(a.inverse); }
+
+// Values as dual numbers that change along the one numbered `along`, or along none.
+template <int N> struct Duals {
+  real of[N];
+
+  DEVICE Duals(const Acc (&values)[N], int along = -1) {
+#pragma unroll
+    for (int k = 0; k < N; ++k) of[k] = real(values[k], k == along);
+  }
+};
+
+// Ends forward, with each thread's share of a reduced loss.
+template <bool kOnlyFirstThread> DEVICE void store_block_loss(const Args& a, double loss_sum) {
+  if (a.upstream || !a.reduced) return;
+  if constexpr (!kOnlyFirstThread) loss_sum = block_reduce(loss_sum, 0.0, Sum());
+  if (threadIdx.x != 0) return;
+  if (a.total) *a.total = Acc(loss_sum * inverse_denominator(a));
+  else static_cast<double*>(a.losses)[blockIdx.x] = loss_sum;
+}

@@ -1,0 +1,122 @@
+// A loss that is a formula of each element, with its gradients, in one pass.
+//
+// Positions are numbered in the order of the result, which all gradients share. A thread takes
+// kUnroll runs of kWidth positions at a time. The last operand counts along the innermost axis.
+//
+// Needs kThreads, kResidentBlocks, kWidth, kUnroll, kSteps (of a block, before it strides) and
+// loss_of(duals).
+#include "formula.cuh"
+
+template <int k, int N> DEVICE auto load_run(const Args& a, i64 first) {
+  using Loaded = Pack<typename Variable<k>::Type, N>;
+  if constexpr (Variable<k>::kKind == kFlat) {
+    return Loaded::load(input_of<k>(a) + first, true);
+  } else {
+    const Axis& inner = a.positions.axis[a.positions.rank - 1];
+    const Offsets offsets = locate(a.positions, first);
+    const auto* from = input_of<k>(a) + offsets.of[k];
+    if (offsets.of[kVariables] + N <= inner.size) {
+      return inner.stride[k] == 1 && Loaded::is_aligned(from) ? Loaded::load(from, false) : Loaded::gather(from, inner.stride[k]);
+    }
+    // The run crosses the end of the innermost axis.
+    typename Variable<k>::Type elements[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) elements[i] = input_of<k>(a)[locate(a.positions, first + i).of[k]];
+    return Loaded::gather(elements, 1);
+  }
+}
+
+// A run of each variable that differs from position to position, as it was loaded.
+template <int N, int kCount = kVariables> struct Runs : Runs<N, kCount - 1> {
+  static constexpr int k = kCount - 1;
+  static constexpr bool kVaries = Variable<k>::kKind >= kFlat;
+  Pack<typename Variable<k>::Type, N> run;
+
+  DEVICE void load(const Args& a, i64 first) {
+    Runs<N, k>::load(a, first);
+    if constexpr (kVaries) run = load_run<k, N>(a, first);
+  }
+  DEVICE void get(int i, Acc (&values)[kVariables]) const {
+    Runs<N, k>::get(i, values);
+    if constexpr (kVaries) values[k] = run.template get<Acc>(i);
+  }
+};
+template <int N> struct Runs<N, 0> {
+  DEVICE void load(const Args&, i64) {}
+  DEVICE void get(int, Acc (&)[kVariables]) const {}
+};
+
+// What is the same for all of a thread's positions.
+struct Constants {
+  Acc values[kVariables], scale;
+
+  DEVICE explicit Constants(const Args& a) {
+    for_indices<kVariables>([&](auto index) { values[decltype(index)::k] = constant_of<decltype(index)::k>(a); });
+    scale = (a.upstream && !a.upstream_stride ? *a.upstream : a.assumed) * inverse_denominator(a);
+  }
+};
+
+// Returns the sum of the run's losses.
+template <int N> DEVICE Acc process_run(const Args& a, Constants constants, const Runs<N>& runs, i64 first) {
+  Acc losses[N], sum = 0;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    runs.get(i, constants.values);
+    sum += losses[i] = loss_of(Duals(constants.values).of).value;
+  }
+  if (!a.upstream && !a.reduced) Pack<Acc, N>::round(losses).store(static_cast<Acc*>(a.losses) + first);
+
+  Pack<Acc, N> upstream;
+#pragma unroll
+  for (Acc& each : upstream.word) each = constants.scale;
+  if (a.upstream_stride) {
+    const Acc* from = a.upstream + first;
+    upstream = upstream.is_aligned(from) ? upstream.load(from, true) : upstream.gather(from, 1);
+  }
+
+  for_indices<kVariables>([&](auto index) {
+    constexpr int k = decltype(index)::k;
+    if constexpr (Variable<k>::kHasGradient) {
+      if (!gradient_of<k>(a)) return;
+      Acc slopes[N];
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        runs.get(i, constants.values);
+        slopes[i] = upstream.word[i] * loss_of(Duals(constants.values, k).of).change;
+      }
+      Pack<typename Variable<k>::GradType, N>::round(slopes).store(gradient_of<k>(a) + first);
+    }
+  });
+  return sum;
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks) loss(const __grid_constant__ Args a) {
+  if (gradient_is_ready(a)) return;
+  constexpr int kApart = kThreads * kWidth, kStep = kUnroll * kApart;
+  const Constants constants(a);
+  const i64 whole = a.positions.count / kWidth * kWidth;
+  double loss_sum = 0;
+  for (i64 block = in_order(a, blockIdx.x, gridDim.x); block * kSteps * kStep < whole; block += gridDim.x) {
+    Acc sum = 0;
+#pragma unroll 1
+    for (int step = 0; step < kSteps; ++step) {
+      const i64 first = (block * kSteps + step) * kStep + threadIdx.x * kWidth;
+      Runs<kWidth> runs[kUnroll];
+#pragma unroll
+      for (int u = 0; u < kUnroll; ++u) {
+        if (first + u * kApart < whole) runs[u].load(a, first + u * kApart);
+      }
+#pragma unroll
+      for (int u = 0; u < kUnroll; ++u) {
+        if (first + u * kApart < whole) sum += process_run(a, constants, runs[u], first + u * kApart);
+      }
+    }
+    loss_sum += sum;
+  }
+  if (const i64 last = whole + threadIdx.x; blockIdx.x == 0 && last < a.positions.count) {
+    Runs<1> one;
+    one.load(a, last);
+    loss_sum += process_run(a, constants, one, last);
+  }
+  store_block_loss<false>(a, loss_sum);
+}

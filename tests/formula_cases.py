@@ -1,0 +1,47 @@
+"""Inputs that reach each path of the formulas' kernels, and of the sums after them."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from . import defined_ops
+from .layouts import contiguous, offset, sliced, stepped, transposed
+from .schedule_cases import BF16, F16, F32, F64, FEW_BLOCKS, T4, TINY
+
+POINTWISE = defined_ops.log_cosh, defined_ops.log_cosh_reference
+ROWWISE = defined_ops.cosine_distance, defined_ops.cosine_distance_reference
+
+
+@dataclass
+class FormulaCase:
+    name: str
+    kind: tuple
+    shapes: tuple
+    dtypes: tuple
+    layouts: tuple = (contiguous, contiguous)
+    device: dict = field(default_factory=dict)
+
+    def arguments(self):
+        each = zip(self.shapes, self.dtypes, self.layouts, strict=True)
+        return [layout((torch.randn(shape) + 0.5).to(dtype)) for shape, dtype, layout in each]
+
+
+FORMULA_CASES = [
+    FormulaCase("flat with a tail", POINTWISE, [(40003,)] * 2, (BF16, BF16)),
+    FormulaCase("flat on a tiny device", POINTWISE, [(70001,)] * 2, (F32, F32), device=TINY),
+    FormulaCase("mixed types", POINTWISE, [(301, 7)] * 2, (F16, F64)),
+    FormulaCase("sliced and offset", POINTWISE, [(37, 29)] * 2, (F16, F32), (sliced, offset)),
+    FormulaCase("transposed", POINTWISE, [(37, 29)] * 2, (F32, F32), (transposed, stepped)),
+    FormulaCase("summed down columns", POINTWISE, [(3001, 24), (24,)], (F32, F32)),
+    FormulaCase("summed along rows", POINTWISE, [(3, 20001), (3, 1)], (F32, BF16)),
+    FormulaCase("summed to one value", POINTWISE, [(), (301, 101)], (F64, F64), device=FEW_BLOCKS),
+    FormulaCase("summed on both sides", POINTWISE, [(5, 1, 33, 1), (7, 1, 3)], (F32, F32)),
+    FormulaCase("rows of few lanes", ROWWISE, [(3, 45, 3)] * 2, (F32, F32), device=TINY),
+    FormulaCase("rows of a warp", ROWWISE, [(9, 512)] * 2, (F32, F32)),
+    FormulaCase("rows out of step", ROWWISE, [(9, 1001)] * 2, (BF16, F32), (sliced, offset)),
+    FormulaCase("rows across planes", ROWWISE, [(9, 100)] * 2, (F64, F16), (transposed, stepped)),
+    FormulaCase("rows kept in shared memory", ROWWISE, [(3, 20003)] * 2, (F16, F16)),
+    FormulaCase("rows of a cluster", ROWWISE, [(2, 60000)] * 2, (F32, F32)),
+    FormulaCase("rows streamed", ROWWISE, [(2, 60001)] * 2, (F32, F32), device=T4),
+    FormulaCase("rows broadcast", ROWWISE, [(4, 1, 200), (4, 7, 200)], (BF16, BF16)),
+]
