@@ -8,9 +8,11 @@ import sys
 
 import torch
 
-from . import timing
-from .contenders import CONTENDERS
-from .workloads import WORKLOADS, Workload
+from . import cross_entropy, formulas, timing
+from .contenders import CONTENDERS, step_of
+from .workload import Workload
+
+WORKLOADS = [*cross_entropy.WORKLOADS, *formulas.WORKLOADS]
 
 
 def measure(workload: Workload, names: list[str], rate: float) -> list[str]:
@@ -19,11 +21,11 @@ def measure(workload: Workload, names: list[str], rate: float) -> list[str]:
     torch.compiler.reset()
     cupy.get_default_memory_pool().free_all_blocks()
     torch.cuda.empty_cache()
-    logits, target = workload.inputs()
+    inputs = workload.inputs()
     cells, steps = dict.fromkeys(names, ""), {}
     for name in names:
         try:
-            if step := CONTENDERS[name](workload, logits, target):
+            if step := step_of(name, workload, inputs):
                 step()
                 steps[name] = step
         except Exception as error:
@@ -34,7 +36,8 @@ def measure(workload: Workload, names: list[str], rate: float) -> list[str]:
     for (name, step), time in zip(steps.items(), timing.microseconds(*steps.values()), strict=True):
         memory = 0 if name == "ours-cupy" else round(timing.peak_mib(step))
         cells[name] = f"{time:.0f}" + (f" ({memory})" if memory else "")
-    return [workload.name, f"{workload.floor_bytes(logits, target) / rate:.0f}", *cells.values()]
+    floor = workload.floor_bytes(*inputs)
+    return [workload.name, "" if floor is None else f"{floor / rate:.0f}", *cells.values()]
 
 
 def main() -> None:

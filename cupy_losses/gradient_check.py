@@ -159,7 +159,7 @@ def _worst_element(
             numeric = float(np.where(up == down, 0, up - down).sum() / length)
             analytic = float(gradient[elements] @ moved / length)
             rounding = 16 * _EPSILON * np.abs(up[np.isfinite(up)]).max(initial=0) / length
-            rounding *= np.sqrt(max(np.count_nonzero(up != down), 1))
+            rounding *= math.sqrt(max(int(np.count_nonzero(up != down)), 1))
         size = max(abs(numeric), float(np.linalg.norm(gradient[elements])))
         excess = float(abs(analytic - numeric) / (rtol * size + rounding + floor))
         return _Probe(math.inf if math.isnan(excess) else excess, elements, analytic, numeric)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import numbers
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -13,14 +12,15 @@ import numpy as np
 
 from . import _checks
 from ._defined import digest
-from .interop.backend import library_of, place_name
+from .interop.backend import Backend, library_of, place_name
 from .interop.dispatch import backend_of, untraced
 from .interop.op import KERNELS, Array
 from .interop.site import Site, site_of
-from .interop.spec import FLOATS, INTEGERS, ITEMSIZE, count, dense, is_laid_out_like
+from .interop.spec import ITEMSIZE, Spec, count, dense, is_laid_out_like
 from .kernels_cu import simulator
 from .kernels_cu.device import Device, Function, Stream
 from .kernels_cu.limits import Extent, KernelLimits, validate_launch
+from .kernels_cu.scalars import scalar
 from .kernels_cu.signature import Parameter, read_signature
 from .kernels_cu.sources import CompileError, inline_includes
 
@@ -154,7 +154,7 @@ class Kernel:
         return f"argument {parameter.name} of {self.name}"
 
     def _check_array(
-        self, backend: Any, parameter: Parameter, given: Array, array: Array
+        self, backend: Backend, parameter: Parameter, given: Array, array: Array
     ) -> tuple[int, str, int]:
         """The address, the dtype and the place."""
         label = self._label(parameter)
@@ -163,15 +163,8 @@ class Kernel:
                 f"{label} must be a {library_of(backend.array_type)}, like the first array, but is "
                 f"{library_of(type(given))}"
             )
-        (spec, place), address = (
-            backend.describe(label, backend.traits(array)),
-            backend.address(array),
-        )
-        if not is_laid_out_like(spec, dense(spec.shape, spec.dtype)):
-            raise ValueError(
-                f"{label} must be C-contiguous, since a kernel sees no strides, but has shape "
-                f"{spec.shape} and strides {spec.strides}: make a contiguous copy"
-            )
+        spec, place = _contiguous(backend, label, backend.traits(array))
+        address = backend.address(array)
         alignment = max(parameter.alignment, ITEMSIZE.get(spec.dtype, 1))
         if address % alignment or (not address and count(spec.shape)):
             raise ValueError(f"{label} must be in plain memory, aligned to {alignment} bytes")
@@ -206,7 +199,7 @@ class Kernel:
         converted = tuple(
             np.uint64(value)
             if p.is_pointer
-            else _scalar(self._label(p), types.get(p.type, p.type), value)
+            else scalar(self._label(p), types.get(p.type, p.type), value)
             for p, value in zip(self.signature.parameters, values, strict=True)
         )
         name, device = self.name, site.device
@@ -261,23 +254,12 @@ def _compile(
     return function, limits._replace(max_threads=min(limits.max_threads, max_threads or 1024))
 
 
-def _scalar(label: str, dtype: str, value: Any) -> np.generic:
-    """A Python or NumPy number as the kernel takes it, unless that would change its meaning."""
-    is_flag = isinstance(value, bool | np.bool_)
-    if dtype in FLOATS and isinstance(value, numbers.Real) and not is_flag:
-        wide = float(value)
-        with np.errstate(over="ignore"):
-            narrow = np.dtype("float32" if dtype == "bfloat16" else dtype).type(wide)
-        if np.isinf(narrow) and not np.isinf(wide):
-            raise ValueError(f"{label} is {value}, out of range for {dtype}")
-        if dtype != "bfloat16":
-            return narrow  # type: ignore[no-any-return]
-        bits = int(narrow.view(np.uint32))
-        return np.uint16(0x7FFF if wide != wide else (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
-    if dtype not in FLOATS and (is_flag or isinstance(value, numbers.Integral)):
-        low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype in INTEGERS else (0, 1)
-        if not low <= int(value) <= high:
-            raise ValueError(f"{label} is {value}, out of range for {dtype}")
-        return np.dtype(dtype).type(int(value))  # type: ignore[no-any-return]
-    wanted = "a number" if dtype in FLOATS else "an integer"
-    raise TypeError(f"{label} must be {wanted}, for {dtype}, but is {library_of(type(value))}")
+@lru_cache(maxsize=1024)
+def _contiguous(backend: Backend, label: str, traits: Hashable) -> tuple[Spec, int]:
+    spec, place = backend.describe(label, traits)
+    if not is_laid_out_like(spec, dense(spec.shape, spec.dtype)):
+        raise ValueError(
+            f"{label} must be C-contiguous, since a kernel sees no strides, but has shape "
+            f"{spec.shape} and strides {spec.strides}: make a contiguous copy"
+        )
+    return spec, place

@@ -58,14 +58,6 @@ struct Constants {
 
 // Returns the sum of the run's losses.
 template <int N> DEVICE Acc process_run(const Args& a, Constants constants, const Runs<N>& runs, i64 first) {
-  Acc losses[N], sum = 0;
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    runs.get(i, constants.values);
-    sum += losses[i] = loss_of(Duals(constants.values).of).value;
-  }
-  if (!a.upstream && !a.reduced) Pack<Acc, N>::round(losses).store(static_cast<Acc*>(a.losses) + first);
-
   Pack<Acc, N> upstream;
 #pragma unroll
   for (Acc& each : upstream.word) each = constants.scale;
@@ -74,19 +66,26 @@ template <int N> DEVICE Acc process_run(const Args& a, Constants constants, cons
     upstream = upstream.is_aligned(from) ? upstream.load(from, true) : upstream.gather(from, 1);
   }
 
+  // The first variable comes last, and its pass also yields the losses. So no intermediate value
+  // has to stay in a register from one pass to the next.
+  Acc losses[N];
   for_indices<kVariables>([&](auto index) {
-    constexpr int k = decltype(index)::k;
-    if constexpr (Variable<k>::kHasGradient) {
-      if (!gradient_of<k>(a)) return;
-      Acc slopes[N];
+    constexpr int k = kVariables - 1 - decltype(index)::k;
+    if (k != 0 && !gradient_of<k>(a)) return;
+    Acc slopes[N];
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        runs.get(i, constants.values);
-        slopes[i] = upstream.word[i] * loss_of(Duals(constants.values, k).of).change;
-      }
-      Pack<typename Variable<k>::GradType, N>::round(slopes).store(gradient_of<k>(a) + first);
+    for (int i = 0; i < N; ++i) {
+      runs.get(i, constants.values);
+      const real loss = loss_of(Duals(constants.values, k).of);
+      losses[i] = loss.value, slopes[i] = upstream.word[i] * loss.change;
     }
+    if (gradient_of<k>(a)) Pack<typename Variable<k>::GradType, N>::round(slopes).store(gradient_of<k>(a) + first);
   });
+
+  if (!a.upstream && !a.reduced) Pack<Acc, N>::round(losses).store(static_cast<Acc*>(a.losses) + first);
+  Acc sum = 0;
+#pragma unroll
+  for (const Acc loss : losses) sum += loss;
   return sum;
 }
 

@@ -88,7 +88,11 @@ def _read_parameter(code: str, kernel: str, text: str, types: tuple[str, ...]) -
     words = " ".join(word for word in base if word not in _QUALIFIERS)
     kind, alignment = (words, 1) if words in types else _resolve(code, words)
     is_pointer = "*" in before
-    is_plain = set(before[len(base) + 1 :]) <= _QUALIFIERS and name.isidentifier()
+    is_plain = (
+        set(before[len(base) + 1 :]) <= _QUALIFIERS
+        and name.isidentifier()
+        and name not in _INTEGERS
+    )
     if kind is None or not is_plain or (not is_pointer and (kind == "void" or alignment > 1)):
         raise ValueError(
             f"cannot check the parameter `{text}` of {kernel}: each must be named, and be a number "

@@ -45,16 +45,6 @@ FUNCTIONS = {
         lambda x, y: ((x * y + x) * y + x) * y / 2 - x
     ),
 }
-# One kernel serves them all, with a param that chooses.
-EVERY_FUNCTION = cl.pointwise_loss(
-    "".join(
-        f"if (choice == {n}) {{ {text if 'return' in text else f'return {text};'} }}\n"
-        for n, text in enumerate(FUNCTIONS)
-    )
-    + "return 0;",
-    inputs=("x", "y"),
-    params={"choice": 0},
-)
 
 
 @pytest.mark.parametrize("text", FUNCTIONS)
@@ -64,8 +54,8 @@ def test_every_function(backend, text, dtype):
         return FUNCTIONS[text](x, y) + 0 * (x + y)
 
     args = 0.1 + 0.8 * torch.rand(200, dtype=dtype), torch.randn(200, dtype=dtype)
-    choice = list(FUNCTIONS).index(text)
-    check_op(backend, EVERY_FUNCTION, reference, args, (0, 1), choice=choice, reduction="none")
+    op = cl.pointwise_loss(text, inputs=("x", "y"))
+    check_op(backend, op, reference, args, (0, 1), reduction="none")
 
 
 def at(backend, formula, *points):

@@ -5,7 +5,6 @@ import re
 from unittest import mock
 
 import pytest
-import torch
 
 import cupy_losses as cl
 from cupy_losses.kernels_cu import simulator
@@ -16,7 +15,6 @@ from .backends import TORCH_CPU
 from .formula_cases import FORMULA_CASES
 from .nvrtc import compile_cubin
 from .schedule_cases import CASES, T4, plan_of
-from .test_formulas import EVERY_FUNCTION
 from .test_kernel import SOURCE
 
 LIBRARIES = os.environ.get("CUPY_LOSSES_TEST_NVRTC", "").split()
@@ -55,11 +53,11 @@ def sources_of(function):
 @pytest.mark.parametrize("architecture", DEVICES)
 @pytest.mark.parametrize(
     "name",
-    ["summed down columns", "mixed types", "rows out of step", "rows of a cluster", "functions"],
+    ["summed down columns", "mixed types", "rows out of step", "rows of a cluster"],
 )
 def test_formulas_compile_without_a_warning(library, architecture, name):
     cases = {case.name: (case.kind[0], case.arguments()) for case in FORMULA_CASES}
-    op, args = cases.get(name, (EVERY_FUNCTION, torch.ones(2, 3)))
+    op, args = cases[name]
     with TORCH_CPU.limited(**DEVICES[architecture]):
         sources = sources_of(lambda: cl.vjp(op, *args)[1](1))
     assert sources

@@ -38,7 +38,7 @@ def test_dynamic_shapes_compile_once(torch_backend, subject):
     counter = CompileCounterWithBackend("inductor")
     function = torch.compile(as_function(subject), fullgraph=True, dynamic=True, backend=counter)
     compilations = set()
-    for batch in (7, 9, 70):
+    for batch in (13, 17, 70):
         run_and_check(torch_backend, subject, function, subject.args(batch))
         compilations.add(counter.frame_count)
     assert len(compilations) == 1

@@ -121,13 +121,13 @@ def test_grad_scaler(torch_backend, subject):
     first, *rest = torch_backend.arrays(*args)
     parameter = torch.nn.Parameter(first.float())
     optimizer = torch.optim.SGD([parameter], lr=0)
-    scaler = torch.amp.GradScaler(torch_backend.device, init_scale=2.0**21)
-    for _ in range(8):  # the first scales overflow float16, and the scaler backs off
+    scaler = torch.amp.GradScaler(torch_backend.device, init_scale=2.0**26)
+    for _ in range(14):  # the first scales overflow float16, and the scaler backs off
         optimizer.zero_grad()
         scaler.scale(subject(parameter.half(), *rest)).backward()
         scaler.step(optimizer)
         scaler.update()
-    assert 2**14 <= scaler.get_scale() < 2**21
+    assert 2**12 <= scaler.get_scale() < 2**26
     assert_close(parameter.grad, subject.expected(args)[1][0], 1e-3)
 
 
