@@ -12,6 +12,7 @@ from .kernels_cu.device import Launch, Stream
 from .kernels_cu.sources import Program
 
 _TERMS_PER_THREAD = 16  # with fewer, sharing a result among blocks does not pay
+_RESIDENT = 4  # blocks on a multiprocessor: the parts fill one wave, since a second would be ragged
 
 
 class Sum:
@@ -42,7 +43,7 @@ class Sum:
         most_parts = (
             count([axis.size for axis in terms]) * lanes // self._threads // _TERMS_PER_THREAD
         )
-        parts = max(min(most_parts, 8 * limits.multiprocessors // groups), 1)
+        parts = max(min(most_parts, _RESIDENT * limits.multiprocessors // groups), 1)
         self._first = self._launcher(
             "sum_parts" if parts > 1 else "sum_whole", results, terms, width, parts
         )

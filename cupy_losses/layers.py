@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Sequence
 from functools import cache
+from math import gcd
 
 from . import _checks
 from ._positions import MAX_AXES
+from ._schedules import ceil_div
 from ._sums import Sum
 from .interop.dispatch import operation
 from .interop.op import Addresses, Array, Call, Op, Options, Outputs, Specs
 from .interop.site import Site
-from .interop.spec import count, dense
-from .kernels_cu.device import Stream
+from .interop.spec import ITEMSIZE, Spec, count, dense
+from .kernels_cu.device import Device, Launch, Stream
+from .kernels_cu.sources import Program
 
 
 @operation
@@ -54,20 +57,33 @@ def _describe(specs: Specs, options: Options) -> Outputs:
     return Outputs(result, 0, tuple(spec and dense(spec.shape, spec.dtype) for spec in specs))
 
 
+def _bias_launcher(device: Device, bias: Spec, rows: int, columns: int) -> Launch:
+    width = gcd(columns, 16 // ITEMSIZE[bias.dtype])
+    settings = (("Real", bias.dtype), ("Acc", _checks.accumulator(bias)), ("kWidth", width))
+    kernel = device.kernel(Program("add_bias.cu", settings), "add_bias")
+    fixed = {"rows": rows, "packs": columns // width, "bias_stride": sum(bias.strides)}
+    threads = min(256, device.limits.max_threads_per_block)
+    blocks = min(ceil_div(ceil_div(rows, 4) * fixed["packs"], threads), device.limits.max_grid[0])
+    return kernel.launcher(kernel.arguments.bind(fixed, ("matrix", "bias")), blocks, threads)
+
+
 class _LinearPlan:
     scratch_bytes = 0
     one_pass: Collection[int] = ()
     guess_key: Hashable = None
 
     def __init__(self, site: Site, specs: Specs, options: Options, outputs: Outputs) -> None:
-        input, weight, _ = specs
+        input, weight, bias = specs
         assert input is not None
         assert weight is not None
         self._site, self._result = site, outputs.result
         rows, inner, columns = count(input.shape[:-1]), input.shape[-1], count(weight.shape[:-1])
         self._shapes = (rows, inner), (columns, inner), (rows, columns)
-        bias = dense(weight.shape[:-1], weight.dtype)
-        self._summer = cache(lambda source: Sum(site, source, bias))
+        to_bias = dense(weight.shape[:-1], weight.dtype)
+        self._summer = cache(lambda source: Sum(site, source, to_bias))
+        self._add_bias = None
+        if bias and rows * columns and not site.backend.adds_bias:
+            self._add_bias = _bias_launcher(site.device, bias, rows, columns)
 
     def _product(self, out: Array, left: Array, right: Array, bias: Array | None = None) -> None:
         if 0 in left.shape or 0 in right.shape:
@@ -89,7 +105,9 @@ class _LinearPlan:
     ) -> None:
         (input, weight, bias), out, _ = arrays
         x, w, y = map(_as_matrix, (input, weight, out), self._shapes)
-        self._product(y, x, w.T, bias)
+        self._product(y, x, w.T, None if self._add_bias else bias)
+        if self._add_bias:
+            self._add_bias(stream, result, inputs[2])
 
     def backward(
         self,

@@ -30,6 +30,7 @@ def place_name(place: int) -> str:
 class Backend(ABC):
     array_type: type
     address: Callable[[Array], int]
+    adds_bias = False  # whether a matrix product can add a bias at no cost
 
     retain: Callable[[Stream, bool, Sequence[Array], Sequence[Array]], None] | None = None
     """For a library that would reuse memory too soon. Called after the launches with the stream,
@@ -74,7 +75,7 @@ class Backend(ABC):
 
     @abstractmethod
     def matmul(self, out: Array, left: Array, right: Array, bias: Array | None = None) -> None:
-        """out = left @ right + bias, for matrices, by the library's own BLAS."""
+        """out = left @ right, for matrices, by the library's own BLAS. `bias` needs `adds_bias`."""
 
     def is_writable(self, given: Array, adopted: Array) -> bool:
         """Whether writing to the adopted array is allowed, and reaches the one that was given."""

@@ -57,8 +57,6 @@ class CupyBackend(Backend):
 
     def matmul(self, out: Array, left: Array, right: Array, bias: Array | None = None) -> None:
         cupy.matmul(left, right, out=out)
-        if bias is not None:
-            out += bias
 
 
 CUPY = CupyBackend()

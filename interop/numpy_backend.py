@@ -52,8 +52,7 @@ class NumpyBackend(Backend):
     def matmul(self, out: Array, left: Array, right: Array, bias: Array | None = None) -> None:
         wide = np.float64 if out.dtype == np.float64 else np.float32
         with np.errstate(all="ignore"):  # NaN and overflow propagate quietly, as on the GPU
-            product = left.astype(wide, copy=False) @ right.astype(wide, copy=False)
-            out[...] = product if bias is None else product + bias.astype(wide)
+            out[...] = left.astype(wide, copy=False) @ right.astype(wide, copy=False)
 
     def is_writable(self, given: Array, adopted: Array) -> bool:
         is_view = not adopted.size or np.may_share_memory(given, adopted)

@@ -23,6 +23,7 @@ def spec_of(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
 
 class TorchBackend(Backend):
     array_type = Tensor
+    adds_bias = True
     address = staticmethod(Tensor.data_ptr)
 
     def adopt(self, values: tuple[Array, ...]) -> tuple[Array, ...]:

@@ -7,8 +7,13 @@
 // root at 0, must not spoil an input that it does not depend on. For constants this folds away.
 DEVICE Acc chain(Acc slope, Acc change) { return change == 0 ? 0 : slope * change; }
 
+// Through the sign bit, so that the compiler can see that x and -x share their decay.
+using Bits = Choose<sizeof(Acc) == 8, u64, u32>;
+constexpr Bits kSignBit = Bits(1) << (8 * sizeof(Acc) - 1);
+DEVICE Acc negated(Acc x) { return bit_cast<Acc>(bit_cast<Bits>(x) ^ kSignBit); }
+
 // exp(-|x|), from which sigmoid and softplus of both x and -x follow without overflow.
-DEVICE Acc decay_of(Acc x) { return exponential(-fabs(x)); }
+DEVICE Acc decay_of(Acc x) { return exponential(bit_cast<Acc>(bit_cast<Bits>(x) | kSignBit)); }
 DEVICE Acc sigmoid_of(Acc x) { return (x < 0 ? decay_of(x) : 1) * reciprocal(1 + decay_of(x)); }
 
 // log(1 + u) for u from 0 to 1, as 2 atanh(s), in half the instructions of the general function.
@@ -32,7 +37,7 @@ struct real {
 DEVICE real through(real x, Acc value, Acc slope) { return {value, chain(slope, x.change)}; }
 
 DEVICE real operator+(real a) { return a; }
-DEVICE real operator-(real a) { return {-a.value, -a.change}; }
+DEVICE real operator-(real a) { return {negated(a.value), -a.change}; }
 DEVICE real operator+(real a, real b) { return {a.value + b.value, a.change + b.change}; }
 DEVICE real operator-(real a, real b) { return {a.value - b.value, a.change - b.change}; }
 DEVICE real operator*(real a, real b) {
@@ -40,7 +45,7 @@ DEVICE real operator*(real a, real b) {
 }
 DEVICE real operator/(real a, real b) {
   const Acc quotient = a.value / b.value;
-  return {quotient, chain(1 / b.value, a.change - chain(quotient, b.change))};
+  return {quotient, chain(reciprocal(b.value), a.change - chain(quotient, b.change))};
 }
 DEVICE real& operator+=(real& a, real b) { return a = a + b; }
 DEVICE real& operator-=(real& a, real b) { return a = a - b; }
@@ -78,10 +83,10 @@ DEVICE real rsqrt(real x) {
 }
 DEVICE real exp(real x) { return through(x, ::exp(x.value), ::exp(x.value)); }
 DEVICE real expm1(real x) { return through(x, ::expm1(x.value), ::exp(x.value)); }
-DEVICE real log(real x) { return through(x, ::log(x.value), 1 / x.value); }
+DEVICE real log(real x) { return through(x, ::log(x.value), reciprocal(x.value)); }
 DEVICE real log2(real x) { return through(x, ::log2(x.value), Acc(1.4426950408889634) / x.value); }
 DEVICE real log10(real x) { return through(x, ::log10(x.value), Acc(0.4342944819032518) / x.value); }
-DEVICE real log1p(real x) { return through(x, ::log1p(x.value), 1 / (1 + x.value)); }
+DEVICE real log1p(real x) { return through(x, ::log1p(x.value), reciprocal(1 + x.value)); }
 DEVICE real xlogy(real x, real y) {
   const real logarithm = log(y);
   return {times(x, logarithm).value, chain(logarithm.value, x.change) + chain(logarithm.change, x.value)};
@@ -107,7 +112,7 @@ DEVICE real cosh(real x) { return through(x, ::cosh(x.value), ::sinh(x.value)); 
 DEVICE real tanh(real x) { return through(x, hyperbolic_tangent(x.value).value, hyperbolic_tangent(x.value).slope); }
 DEVICE real erf(real x) { return through(x, ::erf(x.value), Acc(1.1283791670955126) * ::exp(-x.value * x.value)); }
 
-DEVICE real sigmoid(real x) { return through(x, sigmoid_of(x.value), sigmoid_of(x.value) * sigmoid_of(-x.value)); }
+DEVICE real sigmoid(real x) { return through(x, sigmoid_of(x.value), sigmoid_of(x.value) * sigmoid_of(negated(x.value))); }
 DEVICE real softplus(real x) {
   return through(x, maximum(x.value, Acc(0)) + log_one_plus_fraction(decay_of(x.value)), sigmoid_of(x.value));
 }

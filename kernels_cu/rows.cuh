@@ -42,6 +42,8 @@ struct Share {
     slots = exists ? (pieces - member + kGroup - 1) / kGroup : 0;
   }
 
+  // For a slot of one of the thread's rounds: see process_row.
+  DEVICE bool has(int slot) const { return kLooped ? slot >= 0 : slot < slots; }
   DEVICE int column_of_slot(int slot) const { return head + (slot * kGroup + member) * kWidth; }
   // `row_length(a)` or more if the thread has no such edge.
   DEVICE int column_of_edge(int edge) const {
@@ -52,16 +54,16 @@ struct Share {
   DEVICE i64 offset(const Args& a, int operand, int c) const { return row.of[operand] + c * stride(a, operand); }
 };
 
-// Loads slots first + i, for i from `skip` up to kHeld. The kind of access is chosen outside the
+// Loads a pack for each i below kHeld that is `wanted`. The kind of access is chosen outside the
 // loops, so that all the loads are in flight before the first is used.
-template <class T, class Keep>
-DEVICE void load_packs(const T* from, i64 stride, int skip, bool last_use, Keep keep) {
+template <class T, class Wanted, class Keep>
+DEVICE void load_packs(const T* from, i64 stride, Wanted wanted, bool last_use, Keep keep) {
   using Loaded = Pack<T, kWidth>;
   constexpr int kApart = kGroup * kWidth;
   const auto each = [&](auto load) {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      if (i >= skip) keep(i, load(i));
+      if (wanted(i)) keep(i, load(i));
     }
   };
   if (kAligned || (stride == 1 && Loaded::is_aligned(from))) {
@@ -73,10 +75,12 @@ DEVICE void load_packs(const T* from, i64 stride, int skip, bool last_use, Keep 
   }
 }
 
-DEVICE void load_held(const Args& a, const Share& share, int first, int skip, bool last_use, Wide* held) {
+// Loads those of the slots first, first + 1, ... that exist, from slot `least` on.
+DEVICE void load_held(const Args& a, const Share& share, int first, int least, bool last_use, Wide* held) {
+  const auto wanted = [&](int i) { return kLooped ? i >= least - first : share.has(i); };
   for_indices<kReads>([&](auto index) {
     constexpr int k = decltype(index)::k;
-    load_packs(input_of<k>(a) + share.offset(a, k, share.column_of_slot(first)), share.stride(a, k), skip, last_use,
+    load_packs(input_of<k>(a) + share.offset(a, k, share.column_of_slot(first)), share.stride(a, k), wanted, last_use,
                [&](int i, const auto& pack) { held[i].template pack<k>() = pack; });
   });
 }
@@ -130,9 +134,10 @@ DEVICE void process_row(const Args& a, i64 number, int member, bool exists, doub
   const Share share(a, offsets, member, exists);
   Wide* stash = reinterpret_cast<Wide*>(dynamic_shared() + kExchangeBytes) + threadIdx.x;
 
-  // Rounds of kHeld slots end at the last slot, so the first round may start below slot 0.
-  const int last_round = share.slots - kHeld;
-  const int first_round = kLooped ? last_round - larger(share.slots - 1, 0) / kHeld * kHeld : last_round;
+  // Several rounds of kHeld slots end at the last slot, so that the registers are full, and the first
+  // may start below slot 0. A single round starts at slot 0, which keeps short rows' lanes in step.
+  const int last_round = kLooped ? share.slots - kHeld : 0;
+  const int first_round = kLooped ? last_round - larger(share.slots - 1, 0) / kHeld * kHeld : 0;
   const bool keeps = wants_gradient(a) && !has_totals(a);
   const int stashed = kLooped && keeps ? a.on_chip : 0;
 
@@ -159,12 +164,12 @@ DEVICE void process_row(const Args& a, i64 number, int member, bool exists, doub
 #pragma unroll 1
       for (int first = first_round; first <= last_round; first += kHeld) {
         const bool last_use = !keeps || first == last_round || first + kHeld <= stashed;
-        load_held(a, share, first, -first, last_use, held);
+        load_held(a, share, first, 0, last_use, held);
 #pragma unroll
         for (int i = 0; i < kHeld; ++i) {
-          if (first + i < 0) continue;
+          if (!share.has(first + i)) continue;
           add_piece(a, at, held[i], share.column_of_slot(first + i), stats);
-          if (first + i < stashed && first != last_round) stash[(first + i) * kThreads] = held[i];
+          if (kLooped && first + i < stashed && first != last_round) stash[(first + i) * kThreads] = held[i];
         }
       }
 #pragma unroll
@@ -185,15 +190,15 @@ DEVICE void process_row(const Args& a, i64 number, int member, bool exists, doub
 #pragma unroll 1
     for (int first = last_round; first >= first_round; first -= kHeld) {
       if (at.kept() && (first != last_round || !keeps)) {
-        load_held(a, share, first, stashed - first, true, held);
+        load_held(a, share, first, stashed, true, held);
 #pragma unroll
         for (int i = 0; i < kHeld; ++i) {
-          if (first + i >= 0 && first + i < stashed) held[i] = stash[(first + i) * kThreads];
+          if (kLooped && first + i >= 0 && first + i < stashed) held[i] = stash[(first + i) * kThreads];
         }
       }
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) {
-        if (first + i >= 0) store_gradient(a, share, at, gradient, held[i], share.column_of_slot(first + i));
+        if (share.has(first + i)) store_gradient(a, share, at, gradient, held[i], share.column_of_slot(first + i));
       }
     }
   }

@@ -25,7 +25,9 @@ def scalar(label: str, dtype: str, value: Any) -> Any:
     is_float = dtype in _LARGEST
     if is_float and isinstance(value, float | int | numbers.Real):
         if not _LARGEST[dtype] < abs(float(value)) < inf:
-            return _bfloat16_bits(value) if dtype == "bfloat16" else np.sctypeDict[dtype](value)
+            return (
+                _bfloat16_bits(float(value)) if dtype == "bfloat16" else np.sctypeDict[dtype](value)
+            )
     elif not is_float and isinstance(value, int | np.bool_ | numbers.Integral):
         low, high = _INTEGERS[dtype]
         if low <= int(value) <= high:

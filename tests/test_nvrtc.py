@@ -4,6 +4,7 @@ import os
 import re
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import cupy_losses as cl
@@ -53,11 +54,13 @@ def sources_of(function):
 @pytest.mark.parametrize("architecture", DEVICES)
 @pytest.mark.parametrize(
     "name",
-    ["summed down columns", "mixed types", "rows out of step", "rows of a cluster"],
+    ["summed down columns", "mixed types", "rows out of step", "rows of a cluster", "linear"],
 )
-def test_formulas_compile_without_a_warning(library, architecture, name):
+def test_other_kernels_compile_without_a_warning(library, architecture, name):
     cases = {case.name: (case.kind[0], case.arguments()) for case in FORMULA_CASES}
-    op, args = cases[name]
+    op, args = cases.get(
+        name, (cl.linear, [np.ones(shape, "f2") for shape in ((2, 3), (8, 3), (8,))])
+    )
     with TORCH_CPU.limited(**DEVICES[architecture]):
         sources = sources_of(lambda: cl.vjp(op, *args)[1](1))
     assert sources

@@ -106,22 +106,22 @@ def test_inputs_on_a_second_gpu(subject):
 
 @every_sample
 def test_a_whole_training_step_in_a_torch_graph(subject):
-    """The graph's parameter scales the first input, and follows an eager twin's bit for bit."""
+    """The graph's parameter shifts the first input, and follows an eager twin's bit for bit."""
 
     def trainer():
-        scale = torch.ones((), device="cuda", requires_grad=True)
-        optimizer = torch.optim.SGD([scale], lr=1e-4)
+        shift = torch.zeros((), device="cuda", requires_grad=True)
+        optimizer = torch.optim.SGD([shift], lr=1e-4)
 
         def step(first, *rest):
             optimizer.zero_grad()
-            result = subject(first * scale, *rest)
+            result = subject(first + shift * first.cos(), *rest)
             (result.sum() / 4).backward()
             optimizer.step()
             return result.detach()
 
-        return scale, step
+        return shift, step
 
-    (scale, step), (eager_scale, eager_step) = trainer(), trainer()
+    (shift, step), (eager_shift, eager_step) = trainer(), trainer()
     static = TORCH_CUDA.arrays(*subject.args(batch=64))
     trainer()[1](*static)  # warms up
     graph = torch.cuda.CUDAGraph()
@@ -136,13 +136,13 @@ def test_a_whole_training_step_in_a_torch_graph(subject):
     for _ in range(3):  # each with another count of ignored labels
         replay(subject.args(batch=64))
         assert_same_bits(result, eager_step(*static))
-        assert_same_bits(scale, eager_scale)
-    assert scale != 1
+        assert_same_bits(shift, eager_shift)
+    assert shift != 0
 
     if subject.sample.labels is not None:
         replay(spoil(subject, subject.args(batch=64)))
         assert result.isnan().any()
-        assert scale.isfinite()
+        assert shift.isfinite()
         with pytest.raises(IndexError, match="is 1000000"):
             eager_step(*static)
         replay(subject.args(batch=64))
