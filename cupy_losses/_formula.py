@@ -11,8 +11,13 @@ from . import _checks
 from ._positions import MAX_AXES
 from .interop.op import Options, Outputs, Specs
 from .interop.spec import FLOATS, ITEMSIZE, NUMBER, Spec, dense, memory_order
+from .kernels_cu.signature import without_comments
 
 MAX_ROW_LENGTH = 2**30
+
+# What goes around a text. A path without a return would be undefined, and gives NaN instead.
+_EXPRESSION = "return ", "\n;"
+_BODY = "if (true) { ", "\n} return real(NAN, NAN);"
 
 
 class Shapes(NamedTuple):
@@ -49,7 +54,7 @@ class Formula:
         scopes = [self.variables] * len(sums) + [(*sums, *self.params) if sums else self.variables]
         lines = ["namespace formula {"]
         for number, ((label, text), names) in enumerate(zip(self.quotes, scopes, strict=True)):
-            start, end = ("", "") if re.search(r"\breturn\b", text) else ("return ", "\n;")
+            start, end = _BODY if re.search(r"\breturn\b", without_comments(text)) else _EXPRESSION
             parameters = ", ".join(f"[[maybe_unused]] real {name}" for name in names)
             lines += [f"DEVICE real _text{number}({parameters}) {{", f'#line 1 "{label}"']
             lines += [f"{start}{text}{end}", "}"]

@@ -36,6 +36,7 @@ _TEMPLATE_ARGUMENTS = {
         for bits, name in ((8, "char"), (16, "short"), (32, "int"), (64, "long long"))
     },
 }
+_STANDARD_HEADERS = re.compile(r"#include\s*<(?:stdint\.h|cstdint|math\.h|cmath|stdio\.h|cstdio)>")
 _THREADS = 256
 
 Geometry = int | tuple[Extent, Extent, int]  # a thread count, or a grid, a block and shared bytes
@@ -244,10 +245,13 @@ def _compile(
 ) -> tuple[Function, KernelLimits]:
     # The simulator has the half types already.
     needs_halves = "cupy_losses::" in expression and not isinstance(device, simulator.Simulator)
-    prelude = inline_includes('#include "halves.cuh"') if needs_halves else ""
+    prelude = inline_includes(
+        '#include "standard_names.cuh"\n' + '#include "halves.cuh"' * needs_halves
+    )
+    text = _STANDARD_HEADERS.sub("", source)
     try:
         function, limits = device.compile(
-            f'{prelude}#line 1 "{label}"\n{source}\n', expression, is_users=True
+            f'{prelude}#line 1 "{label}"\n{text}\n', expression, is_users=True
         )
     except CompileError as error:
         raise error.quoting({label: source}) from None

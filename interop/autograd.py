@@ -22,16 +22,12 @@ def apply(call: Call) -> Array:
     op, inputs, options, _ = call
     if _transforms_are_active():
         return _Transformable.apply(_Template(op, inputs, options), *inputs)[0]
-    if _len_torch_dispatch_stack():  # a tracer or a fake mode, which must see an operator
+    if _len_torch_dispatch_stack() or _is_tracing():  # a tracer or fake mode must see an operator
         from . import compiled
 
         return compiled.apply(call)
-    if (
-        (is_grad_enabled() and _any_requires_grad(*inputs))
-        # These two must not be bypassed: one refuses the op, and the other records it.
-        or forward_ad._current_level >= 0
-        or _is_tracing()
-    ):
+    # Forward-mode AD must reach the Function too, which refuses it.
+    if (is_grad_enabled() and _any_requires_grad(*inputs)) or forward_ad._current_level >= 0:
         return _apply_eager(call, *inputs)
     runner, inputs, addresses = prepare(TORCH, call)
     return runner.forward(inputs, addresses)[0]

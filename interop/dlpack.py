@@ -45,7 +45,8 @@ class _Borrowing(Backend):
         return super().adopt(tuple(views))
 
     def is_writable(self, given: Array, adopted: Array) -> bool:
-        return False  # its owner may take it for immutable
+        # Another library may take its arrays for immutable.
+        return not isinstance(given, self.foreign_type) and super().is_writable(given, adopted)
 
 
 @cache

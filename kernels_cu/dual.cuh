@@ -2,6 +2,7 @@
 // docs/kernels.md lists these functions and their derivatives at kinks. Needs the type Acc.
 #pragma once
 #include "numerics.cuh"
+#include "standard_names.cuh"
 
 // The chain rule, where no change stays no change: an infinite slope, such as that of a square
 // root at 0, must not spoil an input that it does not depend on. For constants this folds away.
@@ -31,6 +32,7 @@ struct real {
   DEVICE real() : value(0), change(0) {}
   DEVICE real(Acc value, Acc change) : value(value), change(change) {}
   template <class Number, class = decltype(Acc(Number()))> DEVICE real(Number constant) : value(Acc(constant)), change(0) {}
+  DEVICE explicit operator bool() const { return value != 0; }
 };
 
 // A function of one argument, given its value and its slope there.

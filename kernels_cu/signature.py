@@ -49,9 +49,14 @@ class Signature(NamedTuple):
     max_threads: int | None  # from __launch_bounds__
 
 
+def without_comments(source: str) -> str:
+    """Also without string literals."""
+    return _COMMENT.sub(" ", source)
+
+
 def read_signature(source: str, name: str) -> Signature:
     """Raises ValueError for a kernel that is missing, or whose arguments could not be checked."""
-    code = _COMMENT.sub(" ", source)
+    code = without_comments(source)
     plain = re.sub(r"^[ \t]*#(?:.*\\\n)*.*", "", code, flags=re.MULTILINE)  # without directives
     found = []
     for match in re.finditer(rf"\b{name}\s*\(([^(){{}};]*)\)\s*\{{", plain):

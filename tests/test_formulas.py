@@ -37,6 +37,9 @@ FUNCTIONS = {
     "atan2(y, x)": lambda x, y: y.atan2(x),
     "sinh(y) + cosh(x) * tanh(y) + erf(y)": lambda x, y: y.sinh() + x.cosh() * y.tanh() + y.erf(),
     "sigmoid(y) + softplus(3 * y)": lambda x, y: y.sigmoid() + (3 * y).exp().log1p(),
+    "min(M_PI * x, INFINITY) + (floor(y) ? y : x) // do not return early": lambda x, y: (
+        math.pi * x + torch.where(y.floor() != 0, y, x)
+    ),
     "log_sigmoid(y)": lambda x, y: F.logsigmoid(y),
     "(y > 0 && x >= 0.5) * y + (y < x ? x : 2.0f)": lambda x, y: (
         ((y > 0) & (x >= 0.5)) * y + torch.where(y < x, x, 2)
@@ -84,6 +87,11 @@ def test_derivatives_at_kinks(backend, formula, slope):
 @pytest.mark.parametrize("formula", ["relu(x)", "max(x, 0)", "min(0, x)", "clamp(x, 0, 1)"])
 def test_nan_is_never_dropped(backend, formula):
     assert at(backend, formula, math.nan)[0].isnan()
+
+
+def test_a_path_without_a_return_gives_nan(backend):
+    for found in at(backend, "if (x > 0) return x;", 1.0, -1.0):
+        assert found.isnan().tolist() == [False, True]
 
 
 def test_softplus_and_sigmoid_keep_their_digits(backend):

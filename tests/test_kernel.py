@@ -12,6 +12,7 @@ from cupy_losses.kernels_cu.signature import read_signature
 
 from .backends import BACKENDS
 from .reference import FLOATS, assert_close
+from .test_transforms import Foreign
 
 SOURCE = """
 // void scale(int decoy) {
@@ -89,6 +90,17 @@ def test_shared_memory_shuffles_and_atomics(backend):
     assert backend.tensor(result) == 499500
 
 
+def test_names_from_the_standard_headers(backend):
+    kernel = cl.Kernel(
+        """#include <stdint.h>
+        #include <math.h>
+        __global__ void shape(float* x, int64_t n) { x[0] = fminf(n * M_PI, INFINITY); }""",
+        "shape",
+    )
+    kernel(1, 1, (x := backend.array(torch.zeros(1)), 2))
+    assert_close(backend.tensor(x), [2 * np.pi])
+
+
 def test_cudas_own_half_type(backend):
     kernel = cl.Kernel(
         """#include <cuda_fp16.h>
@@ -151,6 +163,14 @@ def test_an_array_that_cannot_be_written():
     for y in (x, swapped):
         with pytest.raises(ValueError, match="argument y of scale cannot be written"):
             scale(1, 32, (x, y, 2.0, 5))
+
+
+def test_another_librarys_array_is_only_read(plain_backend):
+    x, y = pair(plain_backend)
+    scale(1, 32, (Foreign(x), y, 2.0, 5))
+    assert plain_backend.tensor(y)[1] == 2
+    with pytest.raises(ValueError, match="argument y of scale cannot be written"):
+        scale(1, 32, (Foreign(x), Foreign(y), 2.0, 5))
 
 
 def test_vector_pointers_need_alignment(backend):

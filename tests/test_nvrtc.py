@@ -71,7 +71,8 @@ def test_other_kernels_compile_without_a_warning(library, architecture, name):
 @pytest.mark.parametrize("library", LIBRARIES, ids=os.path.basename)
 @pytest.mark.parametrize("architecture", DEVICES)
 def test_half_types_for_users_templates_compile(library, architecture):
+    headers = '#include "standard_names.cuh"\n#include "halves.cuh"'
     halves = ("cupy_losses::float16", "cupy_losses::bfloat16")
     uses = [f"template __global__ void axpy({t}, const {t}*, {t}*, size_t);" for t in halves]
-    source = "\n".join([inline_includes('#include "halves.cuh"'), SOURCE, *uses])
+    source = "\n".join([inline_includes(headers), SOURCE, *uses])
     assert compile_cubin(library, source, architecture)[1].count("entry function '_Z4axpy") == 2

@@ -10,6 +10,7 @@
 #define __constant__
 #define __align__(bytes) alignas(bytes)
 
+using dim3 = cupy_losses_simulator::Index;
 constexpr int warpSize = 32;
 
 struct alignas(8) float2 { float x, y; };

@@ -173,6 +173,14 @@ def test_tracers_see_the_op(torch_backend, subject):
 
 
 @every_op
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_torchscript_traces_the_op(torch_backend, subject):
+    example, args = tuple(torch_backend.arrays(*subject.args())), subject.args()
+    traced = torch.jit.trace(lambda *tensors: subject(*tensors), example)
+    assert_close(traced(*torch_backend.arrays(*args)), subject.expected(args)[0])
+
+
+@every_op
 def test_modules_pickle_copy_and_move(torch_backend, subject):
     module, args = subject.entry.module(), subject.module_args(dtype=torch.float64)
     expected = copy.deepcopy(module).double()(*args)
