@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -115,8 +114,7 @@ class Kernel:
             raise TypeError(
                 f"{self.name} takes {len(self._written)} arguments ({names}), but got {len(args)}"
             )
-        torch = sys.modules.get("torch")
-        if torch is not None and any(isinstance(arg, torch.Tensor) for arg in args):
+        if any(hasattr(arg, "__torch_function__") for arg in args):
             from .interop.torch_launch import launch
 
             launch(self.key, self.name, geometry, args, self._written)

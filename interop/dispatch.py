@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -24,11 +24,13 @@ binders: WeakKeyDictionary[Callable[..., Array], Callable[..., Call]] = WeakKeyD
 
 
 def run(call: Call) -> Array:
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(call[1][0], torch.Tensor):
+    # Code that Dynamo traces must not read sys.modules, which can change while Dynamo walks it.
+    if not hasattr(call[1][0], "__torch_function__"):
         return _evaluate(call)
+    import torch
+
     if call[0].autocasts:
-        call = _autocast(torch, call)
+        call = _autocast(call)
     if torch.compiler.is_dynamo_compiling():
         from .compiled import apply
 
@@ -36,7 +38,9 @@ def run(call: Call) -> Array:
     return _autograd()(call)
 
 
-def _autocast(torch: Any, call: Call) -> Call:
+def _autocast(call: Call) -> Call:
+    import torch
+
     op, inputs, options, overwrite = call
     place = inputs[0].device.type
     if place not in ("cpu", "cuda") or not torch.is_autocast_enabled(place):
@@ -59,15 +63,25 @@ def operation(bind: Callable[P, Call]) -> Callable[P, Array]:
     return function
 
 
+def _torch_is_imported() -> bool:
+    return sys.modules.get("torch") is not None
+
+
+# What torch.compiler.assume_constant_result does, without importing torch: see `run`.
+_torch_is_imported._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def untraced(function: Callable[P, R]) -> Callable[P, R]:
     """Keeps torch.compile out of a function that works on addresses, with a graph break."""
 
     @functools.wraps(function)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> R:
-        torch = sys.modules.get("torch")
-        if torch is not None and torch.compiler.is_dynamo_compiling():
-            result: R = torch.compiler.disable(function)(*args, **kwargs)
-            return result
+        if _torch_is_imported():
+            import torch
+
+            if torch.compiler.is_dynamo_compiling():
+                result: R = torch.compiler.disable(function)(*args, **kwargs)
+                return result
         return function(*args, **kwargs)
 
     return guarded

@@ -1,5 +1,8 @@
 """Every op under torch.compile."""
 
+import gc
+import sys
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -9,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 import cupy_losses as cl
 from cupy_losses.interop import compiled
 
-from ..backends import TORCH_CUDA, needs_gpu
+from ..backends import TORCH_CPU, TORCH_CUDA, needs_gpu
 from ..layouts import offset, sliced, transposed
 from ..reference import assert_close
 from .table import every_labelled_sample, every_op, every_sample
@@ -164,3 +167,21 @@ def test_inference(torch_backend, subject):
     with torch.inference_mode():
         result = torch.compile(as_function(subject), fullgraph=True)(*torch_backend.arrays(*args))
     assert_close(result, subject.expected(args)[0])
+
+
+@every_op
+def test_compiling_while_modules_are_being_imported(subject, monkeypatch):
+    """Another thread, or a finaliser, may import at any moment. Dynamo walks each dict that traced
+    code reads, and fails if that changes under it, so such code must keep out of `sys.modules`."""
+    function = as_function(subject)
+    run_and_check(TORCH_CPU, subject, torch.compile(function, fullgraph=True, backend="eager"))
+    torch.compiler.reset()
+
+    def import_something(*_):
+        monkeypatch.setitem(sys.modules, f"imported_meanwhile_{len(sys.modules)}", sys)
+
+    gc.callbacks.append(import_something)
+    try:
+        run_and_check(TORCH_CPU, subject, torch.compile(function, fullgraph=True, backend="eager"))
+    finally:
+        gc.callbacks.remove(import_something)
