@@ -62,6 +62,6 @@ def require_float(name: str, spec: Spec) -> None:
     require_dtype(name, spec, FLOATS, "float16, bfloat16, float32 or float64")
 
 
-def accumulator(spec: Spec) -> str:
+def accumulator(*specs: Spec) -> str:
     """The type that sums are kept in, which is also that of a loss."""
-    return "float64" if spec.dtype == "float64" else "float32"
+    return "float64" if any(spec.dtype == "float64" for spec in specs) else "float32"

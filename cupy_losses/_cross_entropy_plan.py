@@ -42,9 +42,7 @@ def class_axis(input: Spec, class_dim: int) -> int:
     return class_dim % len(input.shape)
 
 
-def _layout(
-    input: Spec, target: Spec, axis: int, outputs: Outputs, heavy: bool
-) -> _schedules.Layout:
+def _layout(input: Spec, target: Spec, axis: int, outputs: Outputs) -> _schedules.Layout:
     """The five operands of cross_entropy.cuh, in the input's order in memory."""
 
     def across_classes(spec: Spec) -> Spec:
@@ -72,7 +70,6 @@ def _layout(
         operands[:used],
         operands[2 : 2 + used],
         ITEMSIZE[outputs.result.dtype],
-        heavy,
     )
 
 
@@ -92,8 +89,7 @@ class CrossEntropyPlan:
         self._is_empty = 0 in input.shape
         self._has_number = normalizer is NUMBER
 
-        heavy = soft or input.dtype == "float64"
-        layout = _layout(input, target, axis, outputs, heavy)
+        layout = _layout(input, target, axis, outputs)
         self.schedule = schedule = _schedules.choose(layout, device.limits)
         variant: dict[str, str | int] = {
             "Real": input.dtype,

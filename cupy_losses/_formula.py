@@ -99,8 +99,7 @@ class Formula:
                     f"elements, but the inputs have shape {shape}"
                 )
             order = [dim for dim in order if dim != len(shape) - 1] + [len(shape) - 1]
-        is_double = any(spec.dtype == "float64" for spec in inputs.values())
-        return Shapes(shape, order, "float64" if is_double else "float32")
+        return Shapes(shape, order, _checks.accumulator(*inputs.values()))
 
     def describe(self, specs: Specs, options: Options) -> Outputs:
         shape, order, accumulator = self.shapes(specs)

@@ -71,7 +71,7 @@ def _rows(
         for slot, spec in enumerate(spread)
     ]
     writes = [Operand(len(arrays), 1, ITEMSIZE[dtype], 0) for dtype in gradients]
-    layout = Layout(shape[-1], axes, reads, writes, ITEMSIZE[accumulator], heavy=False)
+    layout = Layout(shape[-1], axes, reads, writes, ITEMSIZE[accumulator])
     return axes, _schedules.choose_rows(layout, limits), [spec.strides[-1] for spec in operands]
 
 

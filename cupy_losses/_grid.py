@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ._schedules import Schedule
+from ._schedules import Schedule, ceil_div
 from .kernels_cu.arguments import Packer
 from .kernels_cu.device import Device, Kernel, Launch
 from .kernels_cu.sources import Program
@@ -25,7 +25,7 @@ class Grid:
         backward_stashes: bool = True,
     ) -> None:
         limits, cluster = kernel.device.limits, schedule.cluster
-        steps = max(-(-positions // schedule.positions_per_step), 1)
+        steps = max(ceil_div(positions, schedule.positions_per_step), 1)
         self.blocks = blocks = (
             min(steps, min(_MOST_BLOCKS, limits.max_grid[0]) // cluster) * cluster
         )

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from ._grid import block_for
-from ._positions import Axis, encode, merge_axes
+from ._positions import axes_of, encode
+from ._schedules import ceil_div
 from .interop.mailbox import Mailbox, mailboxes
 from .interop.spec import INTEGERS, Spec, count
 from .kernels_cu.device import Device, Stream
@@ -43,13 +44,12 @@ class LabelCheck:
     ) -> None:
         total = count(labels.shape)
         self._device, self._deferred = device, deferred or total == 0
-        threads = block_for(device, -(-total // 4))
+        threads = block_for(device, ceil_div(total, 4))
         parts = 1
         if total > threads * _LABELS_PER_THREAD:
-            parts = min(-(-total // (threads * 4)), 2 * device.limits.multiprocessors)
+            parts = min(ceil_div(total, threads * 4), 2 * device.limits.multiprocessors)
         operands = int(dict(program.settings)["kOperands"])  # of which the check uses the first
-        pairs = zip(labels.shape, labels.strides, strict=True)
-        axes = merge_axes((Axis(size, (stride,) * operands) for size, stride in pairs), operands)
+        axes = axes_of(labels.shape, range(len(labels.shape)), [labels] * operands)
         kernel = device.kernel(program, "check_labels")
         packer = kernel.arguments.bind(
             {

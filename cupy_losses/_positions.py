@@ -16,27 +16,29 @@ class Axis(NamedTuple):
     strides: tuple[int, ...]  # one for each operand
 
 
-def merge_axes(axes: Iterable[Axis], operands: int) -> list[Axis]:
-    """The fewest axes, but at least one, that visit the same offsets in the same order."""
+def axes_of(shape: Sequence[int], dims: Iterable[int], specs: Sequence[Spec]) -> list[Axis]:
+    """These dimensions, outermost first, of arrays that all have this shape's rank.
+
+    They are merged into the fewest axes, but at least one, that visit the same offsets in order.
+    """
     merged: list[Axis] = []
-    for size, strides in axes:
+    for dim in dims:
+        size, strides = shape[dim], tuple([spec.strides[dim] for spec in specs])
         if size == 1:
             continue
         if merged and merged[-1].strides == tuple([stride * size for stride in strides]):
             size *= merged.pop().size
         merged.append(Axis(size, strides))
-    return merged or [Axis(1, (0,) * operands)]
+    return merged or [Axis(1, (0,) * len(specs))]
 
 
-def axes_of(shape: Sequence[int], dims: Iterable[int], specs: Sequence[Spec]) -> list[Axis]:
-    """These dimensions, outermost first, of arrays that all have this shape's rank."""
-    axes = (Axis(shape[dim], tuple([spec.strides[dim] for spec in specs])) for dim in dims)
-    return merge_axes(axes, len(specs))
+def positions_in(axes: Sequence[Axis]) -> int:
+    return prod(axis.size for axis in axes)
 
 
 def encode(axes: Sequence[Axis]) -> list[int]:
     """The fields of `Positions`."""
-    fields = [prod(axis.size for axis in axes), len(axes)]
+    fields = [positions_in(axes), len(axes)]
     for size, strides in axes:
         # Division by a constant as a multiplication (Granlund and Montgomery, 1994).
         shift = max(size - 1, 0).bit_length()

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ._positions import Axis
-from .interop.spec import count
+from ._positions import Axis, positions_in
 from .kernels_cu.limits import DeviceLimits
 
 _PIECE = 16  # bytes in one wide access
@@ -34,11 +33,15 @@ class Layout(NamedTuple):
     reads: list[Operand]  # the logits first
     writes: list[Operand]  # their gradient first
     accumulator_bytes: int
-    heavy: bool  # the mathematics needs more registers than plain cross-entropy
+
+    @property
+    def heavy(self) -> bool:
+        """Whether a thread needs more registers than for one array, summed in float32."""
+        return len(self.reads) > 1 or self.accumulator_bytes == 8
 
     @property
     def positions(self) -> int:
-        return count([axis.size for axis in self.axes])
+        return positions_in(self.axes)
 
     @property
     def element_bytes(self) -> int:
@@ -172,7 +175,7 @@ def rows(
 
 # Pixels
 
-_HELD_BUCKETS = (0, 2, 3, 4, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40)
+_HELD_BUCKETS = (0, 2, 3, 4, 6, 8, 10, 12, 14, 16, 20, 24)
 
 
 def _shares(classes: int, split: int, held: int) -> dict[str, int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ._checks import accumulator
-from ._positions import Axis, axes_of, encode
+from ._positions import Axis, axes_of, encode, positions_in
 from ._schedules import ceil_div, power_of_two
 from .interop.op import Array
 from .interop.site import Site
@@ -32,7 +32,7 @@ class Sum:
         if inner.strides[0] != 1 or source.misalignment or any(n % width for n in offsets):
             width = 1
         self._threads = min(256, limits.max_threads_per_block)
-        acc = accumulator(source if source.dtype == "float64" else result)
+        acc = accumulator(source, result)
         types = {"In": source.dtype, "Out": result.dtype, "Acc": acc}
         sizes_of_code = {"kThreads": self._threads, "kWidth": width, "kOperands": 1}
         self._program = Program("sums.cu", (*types.items(), *sizes_of_code.items()))
@@ -40,9 +40,7 @@ class Sum:
         outputs = count(result.shape)
         lanes, _ = self._lanes(results, terms, width)
         groups = max(ceil_div(outputs // width, lanes), 1)
-        most_parts = (
-            count([axis.size for axis in terms]) * lanes // self._threads // _TERMS_PER_THREAD
-        )
+        most_parts = positions_in(terms) * lanes // self._threads // _TERMS_PER_THREAD
         parts = max(min(most_parts, _RESIDENT * limits.multiprocessors // groups), 1)
         self._first = self._launcher(
             "sum_parts" if parts > 1 else "sum_whole", results, terms, width, parts
@@ -55,9 +53,9 @@ class Sum:
 
     def _lanes(self, results: list[Axis], terms: list[Axis], width: int) -> tuple[int, bool]:
         """The threads of a block that lie across results, and whether those are neighbours."""
-        outputs = count([axis.size for axis in results]) // width
+        outputs = positions_in(results) // width
         inner = outputs > 1 and abs(results[-1].strides[0]) <= abs(terms[-1].strides[0])
-        depth = min(power_of_two(count([axis.size for axis in terms]) // 4), self._threads)
+        depth = min(power_of_two(positions_in(terms) // 4), self._threads)
         lanes = max(self._threads // depth, 32 if inner else 1)
         return min(lanes, power_of_two(outputs), self._threads), inner
 
@@ -71,7 +69,7 @@ class Sum:
         packer = kernel.arguments.bind(
             {**fixed, "lanes": lanes, "lanes_are_inner": inner, "parts": parts}, ("from", "to")
         )
-        blocks = max(ceil_div(fixed["results"][0] // width, lanes), 1) * parts
+        blocks = max(ceil_div(positions_in(results) // width, lanes), 1) * parts
         return kernel.launcher(packer, min(blocks, device.limits.max_grid[0]), self._threads)
 
     def __call__(self, stream: Stream, source: int, result: int) -> list[Array]:

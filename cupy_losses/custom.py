@@ -298,10 +298,11 @@ class _Plan:
         more: dict[str, Array],
     ) -> list[Array]:
         (kernel, geometry, types), site = step, self._site
+        taken = _pointers(kernel)
         for name, array, usable in zip(
             self._definition.inputs, inputs, self._is_usable, strict=True
         ):
-            if name in _pointers(kernel):
+            if name in taken:
                 more[name] = array if usable else site.filled(self._arrays[name], array)
         values: dict[str, Any] = {name: site.backend.address(a) for name, a in more.items()}
         values |= self._numbers | {name: state + offset for name, offset in self._saved.items()}

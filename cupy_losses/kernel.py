@@ -11,6 +11,7 @@ import numpy as np
 
 from . import _checks
 from ._defined import digest
+from ._schedules import ceil_div
 from .interop.backend import Backend, library_of, place_name
 from .interop.dispatch import backend_of, untraced
 from .interop.op import KERNELS, Array
@@ -212,7 +213,7 @@ class Kernel:
             if not geometry:
                 return
             threads = min(_THREADS, limits.max_threads, device.limits.max_threads_per_block)
-            geometry = (-(-geometry // threads),), (threads,), 0
+            geometry = (ceil_div(geometry, threads),), (threads,), 0
         grid, block, shared = geometry
         validate_launch(self.name, grid, block, shared, device.limits, limits)
         function(grid, block, converted, shared, device.wrap_stream(stream))

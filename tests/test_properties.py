@@ -26,7 +26,7 @@ def thresholds(itemsize, classes_innermost):
         inner, outer = (1, classes) if classes_innermost else (64, 1)
         logits, gradient = (_schedules.Operand(slot, inner, itemsize, 0) for slot in (0, 2))
         layout = _schedules.Layout(
-            classes, [Axis(64, (outer,) * 5)], [logits], [gradient], 4, itemsize == 8
+            classes, [Axis(64, (outer,) * 5)], [logits], [gradient], 8 if itemsize == 8 else 4
         )
         schedule = _schedules.choose(layout, DeviceLimits("H100"))
         streams = (
