@@ -288,6 +288,11 @@ class _Plan:
             _geometry(definition.backward_launch, sizes, largest),
             definition.backward.deduce(dtypes),
         )
+        # A plan with a bad number must not be cached: 2.0 would also answer for 2.
+        for kernel, _, types in (self._forward, self._backward):
+            kernel.convert(
+                types, [self._numbers.get(p.name, 0) for p in kernel.signature.parameters]
+            )
 
     def _launch(
         self,

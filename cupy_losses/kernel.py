@@ -187,6 +187,15 @@ class Kernel:
                 )
         return types
 
+    def convert(self, types: Mapping[str, str], values: Sequence[Any]) -> tuple[Any, ...]:
+        """Addresses and numbers as the kernel takes them, or an error for a number."""
+        return tuple(
+            np.uint64(value)
+            if p.is_pointer
+            else scalar(self._label(p), types.get(p.type, p.type), value)
+            for p, value in zip(self.signature.parameters, values, strict=True)
+        )
+
     def launch_at(
         self,
         site: Site,
@@ -196,12 +205,7 @@ class Kernel:
         values: Sequence[Any],
     ) -> None:
         """With addresses in place of arrays, whose dtypes `deduce` has checked."""
-        converted = tuple(
-            np.uint64(value)
-            if p.is_pointer
-            else scalar(self._label(p), types.get(p.type, p.type), value)
-            for p, value in zip(self.signature.parameters, values, strict=True)
-        )
+        converted = self.convert(types, values)
         name, device = self.name, site.device
         if self.signature.template:
             known = {**self.constants, **{k: _TEMPLATE_ARGUMENTS[v] for k, v in types.items()}}

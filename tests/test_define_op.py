@@ -9,7 +9,13 @@ from cupy_losses import diagnostics
 from examples import custom_linear
 
 from .backends import needs_gpu
-from .defined_ops import SCALED_TANH, define_scaled_tanh, log_cosh, scaled_tanh
+from .defined_ops import (
+    SCALED_TANH,
+    define_scaled_tanh,
+    log_cosh,
+    scaled_tanh,
+    scaled_tanh_reference,
+)
 from .reference import assert_close, check_op
 
 # Differences of neighbours, scaled by the first element of their row.
@@ -137,6 +143,15 @@ def test_bad_calls(backend, args, error, message):
 def test_bad_definitions(old, new, changes, message):
     with pytest.raises(ValueError, match=message):
         define_differences(DIFFERENCES.replace(old, new), **changes)
+
+
+def test_a_refused_param_does_not_spoil_the_next_call(backend):
+    """2.0 and 2 are equal as keys of the cache of plans."""
+    op = define_scaled_tanh(SCALED_TANH.replace("double slope", "int slope"))
+    args = torch.randn(4, 5), torch.randn(5)
+    with pytest.raises(TypeError, match="argument slope of forward must be an integer"):
+        backend.call(op, *args, slope=2.0)
+    check_op(backend, op, scaled_tanh_reference, args, slope=2)
 
 
 def test_two_layers_of_different_sizes_train_side_by_side(torch_backend):
