@@ -4,6 +4,8 @@ Importing this package imports neither torch nor CuPy. The torch modules are in 
 """
 
 from .classification import cross_entropy
+from .contrast import global_contrast
+from .contrastive import info_nce_loss
 from .custom import define_op
 from .diagnostics import benchmark, device_limits
 from .elementwise import (
@@ -21,6 +23,14 @@ from .kernel import Kernel
 from .kernels_cu.limits import LaunchConfigError
 from .kernels_cu.sources import CompileError
 from .layers import linear
+from .metrics import RankingMetrics, ranking_metrics
+from .ranking import (
+    cosine_embedding_loss,
+    cosine_hinge_loss,
+    cosine_similarity,
+    margin_ranking_loss,
+    triplet_margin_loss,
+)
 
 __version__ = "0.1.0"
 
@@ -29,20 +39,29 @@ __all__ = [
     "GradientError",
     "Kernel",
     "LaunchConfigError",
+    "RankingMetrics",
     "benchmark",
     "binary_cross_entropy_with_logits",
     "check_gradients",
+    "cosine_embedding_loss",
+    "cosine_hinge_loss",
+    "cosine_similarity",
     "cross_entropy",
     "define_op",
     "device_limits",
+    "global_contrast",
     "huber_loss",
+    "info_nce_loss",
     "l1_loss",
     "linear",
+    "margin_ranking_loss",
     "mse_loss",
     "pointwise_loss",
     "raise_pending_errors",
+    "ranking_metrics",
     "rowwise_loss",
     "smooth_l1_loss",
+    "triplet_margin_loss",
     "value_and_grad",
     "vjp",
 ]

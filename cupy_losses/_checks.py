@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from math import inf
 from typing import Any
 
@@ -17,6 +17,12 @@ def one_of(name: str, value: object, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {choices}, but is {value!r}")
     return choices[choices.index(value)]
+
+
+def flag(name: str, value: object) -> bool:
+    if value is not True and value is not False:
+        raise TypeError(f"{name} must be True or False, but is {value!r}")
+    return value is True
 
 
 def integer(name: str, value: Any) -> int:
@@ -39,6 +45,13 @@ def number(name: str, value: Any, low: float = -inf, high: float = inf) -> float
     return float(value)
 
 
+def positive(name: str, value: Any) -> float:
+    checked = number(name, value)
+    if not checked > 0:
+        raise ValueError(f"{name} must be positive, but is {checked}")
+    return checked
+
+
 def plain_number(name: str, value: Any) -> float:
     """A Python bool, int or float."""
     if isinstance(value, bool):
@@ -51,6 +64,11 @@ def number_or_array(name: str, value: Any) -> Any:
     if value is None:
         raise TypeError(f"{name} must be a number or an array, but is None")
     return float(value) if isinstance(value, int | float | numbers.Real) else value
+
+
+def listed(specs: Mapping[str, Spec]) -> str:
+    """Arrays with their shapes, for a message."""
+    return ", ".join(f"{name} {spec.shape}" for name, spec in specs.items())
 
 
 def require_dtype(name: str, spec: Spec, dtypes: Collection[str], wanted: str) -> None:

@@ -10,10 +10,11 @@ from typing import NamedTuple
 from . import _checks
 from ._positions import MAX_AXES
 from .interop.op import Options, Outputs, Specs
-from .interop.spec import FLOATS, ITEMSIZE, NUMBER, Spec, dense, memory_order
+from .interop.spec import FLOATS, ITEMSIZE, NUMBER, Spec, count, dense, memory_order
 from .kernels_cu.signature import without_comments
 
 MAX_ROW_LENGTH = 2**30
+_LEAST_PLANE = 8  # rows that run across smaller planes get their gradients in rows instead
 
 # What goes around a text. A path without a return would be undefined, and gives NaN instead.
 _EXPRESSION = "return ", "\n;"
@@ -26,6 +27,7 @@ class Shapes(NamedTuple):
     shape: tuple[int, ...]  # that the arrays broadcast to
     order: list[int]  # of its dimensions, outermost first, in the result and the gradients
     accumulator: str
+    result: str  # its dtype
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,12 @@ class Formula:
     params: tuple[str, ...] = ()
     sums: tuple[tuple[str, str], ...] = ()
     mean_over: str | None = None  # a param whose sum, if it is given, is the mean's denominator
+    header: str = "formula.cuh"  # or one that includes it, and adds functions
+    # For sums only:
+    labels: tuple[str, ...] = ()  # params with a value for each row, which broadcast with the rows
+    norms: bool = False  # each sum is instead the p-norm of its terms, with p the last param
+    hardest: bool = False  # a position's loss is the largest along the second-last axis
+    keeps_type: bool = False  # the result has the inputs' type, and is not reduced
 
     @property
     def variables(self) -> tuple[str, ...]:
@@ -85,8 +93,8 @@ class Formula:
                 )
         _checks.require_float(self.inputs[0], arrays[self.inputs[0]])
         inputs = {name: arrays[name] for name in self.inputs}
-        shape = _broadcast(inputs)
-        for name in (name for name in self.params if name in arrays):
+        shape = broadcast(inputs | {name: arrays[name] for name in self.labels})
+        for name in (name for name in self.params if name in arrays and name not in self.labels):
             _check_param(name, arrays[name], () if self.sums else shape)
 
         # Follow the layout of the first input that is not broadcast.
@@ -98,11 +106,21 @@ class Formula:
                     f"{self.inputs[0]} needs a last axis to sum over, of at most {MAX_ROW_LENGTH} "
                     f"elements, but the inputs have shape {shape}"
                 )
-            order = [dim for dim in order if dim != len(shape) - 1] + [len(shape) - 1]
-        return Shapes(shape, order, _checks.accumulator(*inputs.values()))
+            last = [len(shape) - 2, len(shape) - 1] if self.hardest else [len(shape) - 1]
+            inside = [shape[dim] for dim in order[order.index(last[-1]) + 1 :]]
+            if self.hardest or count(inside) < _LEAST_PLANE or shape[-1] < 2:
+                order = [dim for dim in order if dim not in last] + last
+        accumulator = _checks.accumulator(*inputs.values())
+        floats = {spec.dtype for spec in inputs.values() if spec.dtype in FLOATS}
+        is_kept = self.keeps_type and len(floats) == 1
+        return Shapes(shape, order, accumulator, floats.pop() if is_kept else accumulator)
+
+    def positions(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of the losses, given that of the inputs."""
+        return shape[: -1 - self.hardest] if self.sums else shape
 
     def describe(self, specs: Specs, options: Options) -> Outputs:
-        shape, order, accumulator = self.shapes(specs)
+        shape, order, accumulator, dtype = self.shapes(specs)
         gradients: list[Spec | None] = []
         for name, spec in zip(self.variables, specs, strict=True):
             is_constant = name == self.mean_over or (self.sums and name in self.params)
@@ -116,9 +134,7 @@ class Formula:
         if options[0] != "none":
             result = dense((), accumulator)
         else:
-            result = (
-                dense(shape[:-1], accumulator) if self.sums else dense(shape, accumulator, order)
-            )
+            result = dense(self.positions(shape), dtype, None if self.sums else order)
         is_weighted = self.divisor_index(specs, options) is not None
         return Outputs(result, ITEMSIZE[accumulator] if is_weighted else 0, tuple(gradients))
 
@@ -134,15 +150,14 @@ def check_options(options: Options) -> Options:
     return (_checks.one_of("reduction", options[0], _checks.REDUCTIONS),)
 
 
-def _broadcast(inputs: dict[str, Spec]) -> tuple[int, ...]:
+def broadcast(inputs: dict[str, Spec]) -> tuple[int, ...]:
     shape = [1] * max(len(spec.shape) for spec in inputs.values())
     for spec in inputs.values():
         for back, size in enumerate(reversed(spec.shape), 1):
             if shape[-back] == 1:
                 shape[-back] = size
             elif size != 1 and size != shape[-back]:
-                listed = ", ".join(f"{name} {each.shape}" for name, each in inputs.items())
-                raise ValueError(f"the shapes do not broadcast: {listed}")
+                raise ValueError(f"the shapes do not broadcast: {_checks.listed(inputs)}")
     return tuple(shape)
 
 

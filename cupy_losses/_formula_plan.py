@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable
 from functools import cache, partial
-from math import inf
+from math import inf, isnan
 
 from . import _schedules
 from ._formula import Formula, Shapes, check_options
@@ -15,6 +15,7 @@ from ._sums import Sum
 from .interop.op import Addresses, Array, Op, Options, Outputs, Specs
 from .interop.site import Site
 from .interop.spec import ITEMSIZE, NUMBER, Spec, broadcast_to, count, dense, is_laid_out_like
+from .kernels_cu.arguments import Value
 from .kernels_cu.device import Stream
 from .kernels_cu.limits import DeviceLimits
 from .kernels_cu.sources import C_TYPES, Program
@@ -50,7 +51,7 @@ def _kind(spec: Spec | None, full: Spec, is_row: bool) -> str:
 
 
 def _pointwise(specs: Specs, shapes: Shapes, limits: DeviceLimits) -> tuple[list[Axis], Schedule]:
-    shape, order, accumulator = shapes
+    shape, order, accumulator, _ = shapes
     spread = [broadcast_to(spec or NUMBER, shape) for spec in specs]
     axes = axes_of(shape, order, spread)
     axes = [Axis(size, (*strides, 0)) for size, strides in axes]
@@ -60,19 +61,46 @@ def _pointwise(specs: Specs, shapes: Shapes, limits: DeviceLimits) -> tuple[list
 
 
 def _rows(
-    arrays: list[Spec], gradients: list[str], shapes: Shapes, limits: DeviceLimits
-) -> tuple[list[Axis], Schedule, list[int]]:
-    shape, order, accumulator = shapes
-    spread = [broadcast_to(spec, shape) for spec in arrays]
-    operands = [*spread, dense(shape, accumulator, order), dense((*shape[:-1], 1), accumulator)]
-    axes = axes_of(shape, order[:-1], operands)
-    reads = [
-        Operand(slot, spec.strides[-1], ITEMSIZE[spec.dtype], spec.misalignment)
-        for slot, spec in enumerate(spread)
-    ]
-    writes = [Operand(len(arrays), 1, ITEMSIZE[dtype], 0) for dtype in gradients]
-    layout = Layout(shape[-1], axes, reads, writes, ITEMSIZE[accumulator])
-    return axes, _schedules.choose_rows(layout, limits), [spec.strides[-1] for spec in operands]
+    formula: Formula,
+    specs: Specs,
+    written: list[str],
+    fulls: list[Spec],
+    shapes: Shapes,
+    limits: DeviceLimits,
+) -> tuple[list[Axis], Schedule, dict[str, Value]]:
+    """Also returns the fields of `Args` that are about rows."""
+    shape, order, accumulator, _ = shapes
+    reads, positions = len(formula.inputs), formula.positions(shape)
+    result = dense((*positions, *[1] * (len(shape) - len(positions))), accumulator)
+    gradients = [fulls[0], fulls[reads - 1]] if formula.hardest else [fulls[0]]
+    operands = [broadcast_to(spec or NUMBER, shape) for spec in (*specs, result, *gradients)]
+    axes = axes_of(shape, [dim for dim in order if dim < len(positions)], operands)
+    candidates = axes_of(shape, [-2] if formula.hardest else [], operands)
+
+    def operand(slot: int, dtype: str) -> Operand:
+        return Operand(
+            slot, operands[slot].strides[-1], ITEMSIZE[dtype], operands[slot].misalignment
+        )
+
+    slots = [len(specs) + 1] * (reads - 1) + [len(operands) - 1]
+    layout = Layout(
+        shape[-1],
+        axes + candidates,
+        [operand(slot, operands[slot].dtype) for slot in range(reads)],
+        list(map(operand, slots, written)),
+        ITEMSIZE[accumulator],
+        len(formula.sums) * (3 if formula.norms else 1),
+    )
+    is_along = order[-1] == len(shape) - 1
+    schedule = (_schedules.choose_rows if is_along else _schedules.choose_rows_across)(
+        layout, limits
+    )
+    fields: dict[str, Value] = {
+        "column_stride": [spec.strides[-1] for spec in operands],
+        "candidates": encode(candidates)[2:],
+        "row_length": shape[-1],
+    }
+    return axes, schedule, fields
 
 
 class FormulaPlan:
@@ -80,25 +108,29 @@ class FormulaPlan:
         self, formula: Formula, site: Site, specs: Specs, options: Options, outputs: Outputs
     ) -> None:
         device, reduction = site.device, options[0]
-        shape, order, accumulator = shapes = formula.shapes(specs)
+        shape, order, accumulator, result = shapes = formula.shapes(specs)
         full = dense(shape, accumulator, order)
         self._site, self._reduced = site, reduction != "none"
 
         # A broadcast variable's gradient is written in full, and then summed.
-        self._new_full = site.backend.allocator(full, site.place)
+        fulls = [full] * len(specs)
+        if formula.hardest:  # all but the candidates have one row for each position
+            one_row = dense((*shape[:-2], 1, shape[-1]), accumulator, order)
+            fulls[: len(formula.inputs) - 1] = [one_row] * (len(formula.inputs) - 1)
         self._summers = {
-            index: cache(partial(Sum, site, full, gradient))
-            for index, gradient in enumerate(outputs.gradients)
-            if gradient and count(gradient.shape) != count(shape)
+            index: (site.allocator(full), cache(partial(Sum, site, full, gradient)))
+            for index, (full, gradient) in enumerate(zip(fulls, outputs.gradients, strict=True))
+            if gradient and count(gradient.shape) != count(full.shape)
         }
         direct = {i: g for i, g in enumerate(outputs.gradients) if g and i not in self._summers}
         self.one_pass: Collection[int] = list(direct) if self._reduced else []
         self.guess_key: Hashable = (options, tuple(spec and spec.dtype for spec in specs))
 
-        code = ['#include "formula.cuh"']
+        code = [f'#include "{formula.header}"']
         written = [direct[i].dtype if i in direct else accumulator for i in range(len(specs))]
+        along_rows = formula.inputs + formula.labels if formula.sums else ()
         for index, spec in enumerate(specs):
-            kind = _kind(spec, full, bool(formula.sums) and index < len(formula.inputs))
+            kind = _kind(spec, full, formula.variables[index] in along_rows)
             dtype = spec.dtype if spec and spec is not NUMBER else accumulator
             traits = f"{kind}, {C_TYPES[dtype]}, {C_TYPES[written[index]]}"
             has_gradient = int(outputs.gradients[index] is not None)
@@ -106,17 +138,18 @@ class FormulaPlan:
                 f"template <> struct Variable<{index}> : Declared<{traits}, {has_gradient}> {{}};"
             )
 
-        columns: list[int] = []
+        positions = count(formula.positions(shape))
         if formula.sums:
-            arrays = [spec for spec in specs[: len(formula.inputs)] if spec]
-            axes, schedule, columns = _rows(arrays, written[: len(arrays)], shapes, device.limits)
-            positions, more = count(shape[:-1]), {"kReads": len(arrays), "kSums": len(formula.sums)}
+            axes, schedule, fields = _rows(formula, specs, written, fulls, shapes, device.limits)
+            more = {"kReads": len(formula.inputs), "kSums": len(formula.sums)}
+            more |= {"kNorms": formula.norms, "kHardest": formula.hardest}
         else:
             axes, schedule = _pointwise(specs, shapes, device.limits)
-            positions, more = count(shape), {}
+            fields, more = {"column_stride": [], "candidates": [], "row_length": 0}, {}
         self.schedule = schedule
         settings: dict[str, str | int] = {
             "Acc": accumulator,
+            "Result": result,
             "kVariables": len(specs),
             "kOperands": len(axes[0].strides),
             "kThreads": schedule.threads,
@@ -137,9 +170,8 @@ class FormulaPlan:
         packer = kernel.arguments.bind(
             {
                 "positions": encode(axes),
-                "column_stride": columns,
+                **fields,
                 "inverse": 1 / divisor if divisor else inf,
-                "row_length": shape[-1] if formula.sums else 0,
                 "reduced": self._reduced,
                 "on_chip": schedule.on_chip,
             },
@@ -193,16 +225,14 @@ class FormulaPlan:
         made, to = [], list(gradients)
         summed = [index for index in self._summers if gradients[index]]
         for index in summed:
-            made.append(self._new_full())
+            made.append(self._summers[index][0]())
             to[index] = self._site.backend.address(made[-1])
         if any(to) and upstream:  # an empty array has no address
-            launch = (
-                self._grid.verify if assumed == assumed else self._grid.backward
-            )  # NaN: no guess
+            launch = self._grid.backward if isnan(assumed) else self._grid.verify
             denominator = 0 if self._weights is None else saved
             launch(
                 stream, *inputs, *to, assumed, denominator, 0, 0, upstream, upstream_stride, hint
             )
         for index in summed:
-            made += self._summers[index]()(stream, to[index], gradients[index])
+            made += self._summers[index][1]()(stream, to[index], gradients[index])
         return made

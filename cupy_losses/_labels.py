@@ -12,7 +12,7 @@ from .kernels_cu.sources import Program
 
 NO_LABELS = Spec((0,), (0,), "int64")
 
-_CENSUS_BYTES = 16
+_CENSUS_BYTES, _HEADER_BYTES = 16, 32
 _LABELS_PER_THREAD = 16  # with no more than this in one block, a second launch would cost more
 _CHECK_FIELDS = (
     *("labels", "weight", "normalizer", "denominator"),
@@ -41,6 +41,7 @@ class LabelCheck:
         reduced: bool,
         divide_by_weight: bool,
         deferred: bool,
+        of_lengths: bool = False,
     ) -> None:
         total = count(labels.shape)
         self._device, self._deferred = device, deferred or total == 0
@@ -60,6 +61,7 @@ class LabelCheck:
                 "weight_stride": weight_stride,
                 "reduced": reduced,
                 "divide_by_weight": divide_by_weight,
+                "of_lengths": of_lengths,
                 "parts": parts,
             },
             _CHECK_FIELDS,
@@ -91,3 +93,34 @@ class LabelCheck:
             return None
         box.record(stream)
         return box
+
+
+class LengthCheck:
+    """The same check for the lengths of padded rows, which may be from 0 to `longest`."""
+
+    @staticmethod
+    def settings(lengths: Spec | None, accumulator: str) -> dict[str, str | int]:
+        """What labels.cuh needs, besides kOperands."""
+        types = {"Acc": accumulator, "Label": (lengths or NO_LABELS).dtype}
+        return {**types, "Weight": "float32", "Normalizer": "int64", "kWeighted": False}
+
+    def __init__(
+        self, device: Device, program: Program, lengths: Spec, longest: int, check: str
+    ) -> None:
+        self._check = LabelCheck(
+            device,
+            program,
+            lengths,
+            [longest + 1],
+            0,
+            reduced=False,
+            divide_by_weight=False,
+            deferred=check == "deferred",
+            of_lengths=True,
+        )
+        self.scratch_bytes = _HEADER_BYTES + self._check.scratch_bytes
+
+    def start(self, stream: Stream, capturing: bool, lengths: int, scratch: int) -> Mailbox | None:
+        return self._check.start(
+            stream, capturing, lengths, 0, 0, 1.0, scratch + _HEADER_BYTES, scratch
+        )

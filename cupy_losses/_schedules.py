@@ -12,8 +12,6 @@ from ._positions import Axis, positions_in
 from .kernels_cu.limits import DeviceLimits
 
 _PIECE = 16  # bytes in one wide access
-_STATS_VALUES = 5  # `Stats`, in accumulators, at its largest
-_EXCHANGE_BYTES = 32 * _STATS_VALUES * 8
 _RESERVED_SHARED = 1024  # the driver's own, for each block
 _KEPT_FOR_L1 = 16 * 1024  # loads in flight need room in the cache, which shares the same memory
 
@@ -33,6 +31,11 @@ class Layout(NamedTuple):
     reads: list[Operand]  # the logits first
     writes: list[Operand]  # their gradient first
     accumulator_bytes: int
+    stats_values: int = 5  # `Stats`, in accumulators; this is cross-entropy's at its largest
+
+    @property
+    def stats_bytes(self) -> int:
+        return self.stats_values * self.accumulator_bytes
 
     @property
     def heavy(self) -> bool:
@@ -145,14 +148,29 @@ def choose_rows(layout: Layout, limits: DeviceLimits) -> Schedule:
     return schedule
 
 
+def choose_rows_across(layout: Layout, limits: DeviceLimits) -> Schedule:
+    """For rows that run across planes."""
+    pieces, threads = layout.classes // _width(layout), min(256, limits.max_threads_per_block)
+    held = max(32 // (_width(layout) * len(layout.reads)), 1)
+    group = min(power_of_two(ceil_div(pieces, held)), threads // 32)
+    return rows(layout, limits, threads, group, held, 80, across=True)
+
+
 def rows(
-    layout: Layout, limits: DeviceLimits, threads: int, group: int, held: int, registers: int
+    layout: Layout,
+    limits: DeviceLimits,
+    threads: int,
+    group: int,
+    held: int,
+    registers: int,
+    across: bool = False,
 ) -> Schedule:
+    exchange = (threads if across else 32) * layout.stats_bytes
     resident = resident_blocks(limits, threads, registers)
     slots = ceil_div(layout.classes // _width(layout), group)
     slot_bytes = threads * _width(layout) * layout.element_bytes
     per_block = (limits.shared_per_multiprocessor - _KEPT_FOR_L1) // resident - _RESERVED_SHARED
-    room = min(per_block, limits.shared_per_block - _RESERVED_SHARED) - _EXCHANGE_BYTES
+    room = min(per_block, limits.shared_per_block - _RESERVED_SHARED) - exchange
     on_chip = max(min(slots - held, room // slot_bytes), 0)
     return Schedule(
         "rows",
@@ -161,12 +179,13 @@ def rows(
             "kHeld": held,
             "kLooped": slots > held,
             "kAligned": _rows_are_aligned(layout),
-            "kExchangeBytes": _EXCHANGE_BYTES,
+            "kAcross": across,
+            "kExchangeBytes": exchange,
         },
         threads,
         resident,
         positions_per_step=max(threads // group, 1),
-        shared=_EXCHANGE_BYTES if group > 32 or on_chip else 0,
+        shared=exchange if across or group > 32 or on_chip else 0,
         stash=on_chip * slot_bytes,
         on_chip=on_chip,
         cluster=max(group // threads, 1),
@@ -225,14 +244,13 @@ def pixels(
         for operand in layout.reads + layout.writes
     )
     each = packed if is_packed else 1
-    stats_bytes = _STATS_VALUES * layout.accumulator_bytes
     return Schedule(
         "pixels",
         {**_shares(layout.classes, split, held), "kPacked": packed},
         threads,
         resident_blocks(limits, threads, registers),
         positions_per_step=threads // split * each,
-        shared=(threads + threads // split) * each * stats_bytes if split > 1 else 0,
+        shared=(threads + threads // split) * each * layout.stats_bytes if split > 1 else 0,
         entry_suffix="_packed" if is_packed else "",
     )
 

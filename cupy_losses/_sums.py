@@ -47,7 +47,7 @@ class Sum:
         )
         self._second = None
         if parts > 1:
-            self._new_parts = site.backend.allocator(dense((parts, outputs), acc), site.place)
+            self._new_parts = site.allocator(dense((parts, outputs), acc))
             stacked = [Axis(outputs, (1,))], [Axis(parts, (outputs,))]
             self._second = self._launcher("join_parts", *stacked, 1, 1)
 

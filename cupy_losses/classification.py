@@ -69,10 +69,9 @@ def cross_entropy(
             raise ValueError(f"normalizer needs reduction='mean', but reduction is {reduction!r}")
         if _checks.is_number(normalizer):
             normalizer = _checks.number("normalizer", normalizer, 0, _LARGEST_OPTION)
-    if inplace_backward is not False and inplace_backward is not True:
-        raise TypeError(f"inplace_backward must be True or False, but is {inplace_backward!r}")
+    overwrite = _checks.flag("inplace_backward", inplace_backward)
     options = (ignore_index, reduction, label_smoothing, softcap, z_loss, class_dim, check)
-    return _CROSS_ENTROPY, (input, target, weight, normalizer), options, inplace_backward
+    return CROSS_ENTROPY, (input, target, weight, normalizer), options, overwrite
 
 
 def _check_options(options: Options) -> Options:
@@ -150,7 +149,7 @@ def _describe(specs: Specs, options: Options) -> Outputs:
     )
 
 
-_CROSS_ENTROPY = Op(
+CROSS_ENTROPY = Op(
     "cross_entropy",
     inputs=("input", "target", "weight", "normalizer"),
     required=2,

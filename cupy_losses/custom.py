@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from . import _checks
 from ._defined import DefinedOp, check_names, digest
-from .interop.op import Addresses, Array, Call, Op, Options, Outputs, Specs
+from .interop.op import Addresses, Array, Call, Op, Options, Outputs, Specs, TwoPassPlan
 from .interop.site import Site
 from .interop.spec import FLOATS, ITEMSIZE, Spec, count, dense, is_laid_out_like
 from .kernel import Geometry, Kernel, geometry_of, thread_count
@@ -257,11 +257,7 @@ def _geometry(rule: LaunchRule | None, sizes: Mapping[str, int], default: int) -
     return geometry_of(*chosen) if isinstance(chosen, tuple | list) else thread_count(chosen)
 
 
-class _Plan:
-    scratch_bytes = 0
-    one_pass: Collection[int] = ()
-    guess_key: Hashable = None
-
+class _Plan(TwoPassPlan):
     def __init__(
         self, definition: _Definition, site: Site, specs: Specs, options: Options, outputs: Outputs
     ) -> None:

@@ -128,10 +128,7 @@ def huber_loss(
     >>> cl.huber_loss(np.array([0.5, 3.0]), np.zeros(2), "none", delta=2.0)
     array([0.125, 4.   ])
     """
-    delta = _checks.number("delta", delta)
-    if not delta > 0:
-        raise ValueError(f"delta must be positive, but is {delta}")
-    return _HUBER, (input, target, delta, weight), (reduction,), False
+    return _HUBER, (input, target, _checks.positive("delta", delta), weight), (reduction,), False
 
 
 @operation

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from math import gcd
 
@@ -11,7 +11,7 @@ from ._positions import MAX_AXES
 from ._schedules import ceil_div
 from ._sums import Sum
 from .interop.dispatch import operation
-from .interop.op import Addresses, Array, Call, Op, Options, Outputs, Specs
+from .interop.op import Addresses, Array, Call, Op, Options, Outputs, Specs, TwoPassPlan
 from .interop.site import Site
 from .interop.spec import ITEMSIZE, Spec, count, dense
 from .kernels_cu.device import Device, Launch, Stream
@@ -67,11 +67,7 @@ def _bias_launcher(device: Device, bias: Spec, rows: int, columns: int) -> Launc
     return kernel.launcher(kernel.arguments.bind(fixed, ("matrix", "bias")), blocks, threads)
 
 
-class _LinearPlan:
-    scratch_bytes = 0
-    one_pass: Collection[int] = ()
-    guess_key: Hashable = None
-
+class _LinearPlan(TwoPassPlan):
     def __init__(self, site: Site, specs: Specs, options: Options, outputs: Outputs) -> None:
         input, weight, bias = specs
         assert input is not None

@@ -77,6 +77,10 @@ class Backend(ABC):
     def matmul(self, out: Array, left: Array, right: Array, bias: Array | None = None) -> None:
         """out = left @ right, for matrices, by the library's own BLAS. `bias` needs `adds_bias`."""
 
+    def blas_handle(self, stream: Stream) -> int:
+        """The library's cuBLAS handle for this thread and the current device, set to `stream`."""
+        raise NotImplementedError("only GPU arrays have one")
+
     def is_writable(self, given: Array, adopted: Array) -> bool:
         """Whether writing to the adopted array is allowed, and reaches the one that was given."""
         return given is adopted

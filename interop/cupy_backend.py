@@ -13,6 +13,7 @@ import numpy as np
 from ..kernels_cu.device import Stream
 from ..kernels_cu.gpu import cupy
 from .backend import Backend
+from .blas import set_stream
 from .numpy_backend import element_strides
 from .op import Array
 from .spec import Spec, count, dense
@@ -57,6 +58,11 @@ class CupyBackend(Backend):
 
     def matmul(self, out: Array, left: Array, right: Array, bias: Array | None = None) -> None:
         cupy.matmul(left, right, out=out)
+
+    def blas_handle(self, stream: Stream) -> int:
+        handle: int = cupy.cuda.device.get_cublas_handle()
+        set_stream(handle, stream)  # CuPy's own function refuses a stream that is capturing
+        return handle
 
 
 CUPY = CupyBackend()

@@ -29,7 +29,7 @@ def run(call: Call) -> Array:
         return _evaluate(call)
     import torch
 
-    if call[0].autocasts:
+    if call[0].autocasts and is_autocast(call[1][0]):
         call = _autocast(call)
     if torch.compiler.is_dynamo_compiling():
         from .compiled import apply
@@ -38,13 +38,21 @@ def run(call: Call) -> Array:
     return _autograd()(call)
 
 
+def is_autocast(array: Array) -> bool:
+    """Whether this is a tensor, and torch's autocast is on for its device."""
+    if not hasattr(array, "__torch_function__"):
+        return False
+    import torch
+
+    place = array.device.type
+    return place in ("cpu", "cuda") and torch.is_autocast_enabled(place)
+
+
 def _autocast(call: Call) -> Call:
     import torch
 
     op, inputs, options, overwrite = call
     place = inputs[0].device.type
-    if place not in ("cpu", "cuda") or not torch.is_autocast_enabled(place):
-        return call
     dtype, narrow = torch.get_autocast_dtype(place), (torch.float16, torch.bfloat16, torch.float32)
     cast = [v.to(dtype) if isinstance(v, torch.Tensor) and v.dtype in narrow else v for v in inputs]
     return op, tuple(cast), options, overwrite

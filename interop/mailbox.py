@@ -24,6 +24,7 @@ class _Mail(ctypes.Structure):
         ("owner", ctypes.c_int64),
         ("label", ctypes.c_uint64),
         ("is_signed", ctypes.c_int64),
+        ("of_lengths", ctypes.c_int64),
         ("position", ctypes.c_int64),
         ("classes", ctypes.c_int64),
         ("rank", ctypes.c_int64),
@@ -42,11 +43,17 @@ def _read(mail: _Mail) -> tuple[int, str]:
     """Empties a full mailbox, and returns whom it was for and the message."""
     label = ctypes.c_int64(mail.label).value if mail.is_signed else mail.label
     index = np.unravel_index(mail.position, mail.shape[: mail.rank])
-    where = f"target[{', '.join(map(str, index))}]" if mail.rank else "target"
-    message = (
-        f"{where} is {label}, out of range for {mail.classes} classes: a label must be "
-        f"at least 0 and below {mail.classes}, or equal to ignore_index"
-    )
+    where = f"[{', '.join(map(str, index))}]" if mail.rank else ""
+    if mail.of_lengths:
+        message = (
+            f"lengths{where} is {label}, but a length must be from 0 to the padded length, "
+            f"{mail.classes - 1}"
+        )
+    else:
+        message = (
+            f"target{where} is {label}, out of range for {mail.classes} classes: a label must be "
+            f"at least 0 and below {mail.classes}, or equal to ignore_index"
+        )
     owner, mail.state = mail.owner, 0
     return owner, message
 

@@ -18,7 +18,7 @@ Addresses = Sequence[Any]  # 0 for no array; an input given as a number is that 
 
 class Outputs(NamedTuple):
     result: Spec
-    saved_bytes: int  # written in full by forward, read by backward
+    saved_bytes: int  # written by forward, read by backward
     gradients: Specs  # None for an input that has none
 
 
@@ -44,7 +44,7 @@ class Plan(Protocol):
         scratch: int,
         gradients: Addresses,
         assumed: float,
-        arrays: tuple[Sequence[Array], Array, Array],
+        arrays: Any,
     ) -> Sequence[Array] | None:
         """Also writes those of `gradients` that are not 0, for an upstream value of `assumed`.
 
@@ -62,7 +62,7 @@ class Plan(Protocol):
         upstream: int,
         upstream_stride: int,
         hint: int,
-        arrays: tuple[Sequence[Array], Array, Sequence[Array]],
+        arrays: Any,
     ) -> Sequence[Array] | None:
         """Writes `gradients`, unless they already hold those for `assumed` and that is `upstream`.
 
@@ -70,6 +70,14 @@ class Plan(Protocol):
         is one value (stride 0). `hint`, unless 0, is a double in host memory that receives a scalar
         upstream. `arrays` are the inputs, the upstream gradient and the gradients.
         """
+
+
+class TwoPassPlan:
+    """The attributes of a plan whose forward writes no gradient."""
+
+    scratch_bytes = 0
+    one_pass: Collection[int] = ()
+    guess_key: Hashable = None
 
 
 # Compiled graphs name ops and users' kernels by these keys.

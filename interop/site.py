@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ..kernels_cu.device import Device
@@ -14,8 +15,11 @@ class Site(NamedTuple):
     place: int
     device: Device
 
+    def allocator(self, spec: Spec) -> Callable[[], Array]:
+        return self.backend.allocator(spec, self.place)
+
     def empty(self, spec: Spec) -> Array:
-        return self.backend.allocator(spec, self.place)()
+        return self.allocator(spec)()
 
     def filled(self, spec: Spec, values: Array | float) -> Array:
         """A new array of a dense spec, with `values` broadcast and converted into it."""

@@ -1,6 +1,6 @@
 """An array's shape, strides and type, apart from any array library.
 
-Under torch.compile the sizes are symbolic, so these functions only compare and multiply them.
+Under torch.compile the sizes are symbolic, so these functions only compare them and do arithmetic.
 """
 
 from __future__ import annotations
@@ -30,6 +30,14 @@ def count(shape: Sequence[int]) -> int:
     for size in shape:
         total *= size
     return total
+
+
+def offsets_of(*sizes: int) -> list[int]:
+    """Where buffers of these many bytes start in one allocation, and then its size."""
+    offsets = [0]
+    for size in sizes:
+        offsets.append(offsets[-1] + (size + 255) // 256 * 256)
+    return offsets
 
 
 def memory_order(spec: Spec) -> list[int]:

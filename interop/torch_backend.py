@@ -42,6 +42,9 @@ class TorchBackend(Backend):
                 addresses.append(address := value.data_ptr())
                 alignment = address and address & 15 | 16
                 key.append((alignment, value.shape, value.stride(), value.dtype, value.device))
+            elif type(value) is float:
+                addresses.append(value)
+                key.append(float)
             else:
                 return super().inspect(values)
         return values, addresses, tuple(key)
@@ -77,6 +80,10 @@ class TorchBackend(Backend):
             torch.mm(left, right, out=out)
         else:
             torch.addmm(bias, left, right, out=out)
+
+    def blas_handle(self, stream: Stream) -> int:
+        handle: int = torch._C._cuda_getCurrentBlasHandle()
+        return handle
 
     def is_writable(self, given: Array, adopted: Array) -> bool:
         return given is adopted and (torch.is_inference_mode_enabled() or not given.is_inference())

@@ -1,7 +1,7 @@
 // What pointwise and rowwise formulas share. Generated code follows this file. It specialises
 // Variable for each of the formula's inputs and params, and defines the formula on dual numbers.
 //
-// Needs Acc, kVariables and kOperands.
+// Needs the types Acc and Result, kVariables and kOperands.
 #pragma once
 #include "dual.cuh"
 #include "one_pass.cuh"
@@ -32,6 +32,7 @@ template <int k> struct Variable;
 struct Args {
   Positions positions;
   i64 column_stride[kOperands];  // of rows
+  Axis candidates;               // of rows, where the hardest of several counts
   double inverse;                // of the denominator
   int row_length;
   int reduced;
@@ -40,9 +41,9 @@ struct Args {
   u64 gradients[kVariables];  // 0 if not wanted
   Acc assumed;
   const Acc* denominator;  // replaces `inverse`, unless it is null
-  void* losses;            // forward only: a double for each block, or an Acc for each position
+  void* losses;            // forward only: a double for each block, or a Result for each position
   Acc* total;              // forward only: the reduced loss, if the grid is one block
-  const Acc* upstream;     // backward only
+  const Result* upstream;  // backward only
   i64 upstream_stride;
   double* hint;
 };

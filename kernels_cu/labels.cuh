@@ -34,7 +34,7 @@ struct Mailbox {
   u64 state;  // 0 empty, 1 being written, 2 full
   i64 owner;
   u64 label;
-  i64 is_signed, position, classes, rank;
+  i64 is_signed, of_lengths, position, classes, rank;
   i64 shape[kMaxAxes];
 };
 
@@ -51,6 +51,7 @@ struct CheckArgs {
   i64 weight_stride;
   i64 reduced;  // 0 for reduction "none"
   i64 divide_by_weight;
+  i64 of_lengths;  // rather than of labels, for the message
   i64 parts;  // blocks of check_labels
   const Label* labels;
   const Weight* weight;
@@ -78,6 +79,7 @@ DEVICE void conclude_check(const CheckArgs& a, const Census& census) {
   mail.owner = a.owner;
   mail.label = u64(a.labels[locate(a.positions, census.first_bad).of[0]]);
   mail.is_signed = Label(-1) < Label(1);
+  mail.of_lengths = a.of_lengths;
   mail.position = census.first_bad;
   mail.classes = a.rule.classes;
   mail.rank = a.rank;

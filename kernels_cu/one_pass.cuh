@@ -1,13 +1,13 @@
 // For kernels that serve as both forward and backward, and may write the gradient in forward.
 // Their arguments have `reduced`, `assumed`, `upstream` (null in forward) and `hint`.
 #pragma once
-#include "types.cuh"
+#include "numerics.cuh"
 
 // In backward: whether forward has already written this very gradient. `assumed` is NaN if it
 // wrote none. Zero never matches, since its sign would not be seen.
 template <class Args> DEVICE bool gradient_is_ready(const Args& a) {
   if (!a.upstream || !a.reduced) return false;
-  const auto upstream = *a.upstream;
+  const auto upstream = widen(*a.upstream);
   if (a.hint && blockIdx.x == 0 && threadIdx.x == 0) *a.hint = upstream;
   return upstream == a.assumed && upstream != 0;
 }

@@ -75,17 +75,27 @@ DEVICE void finish_copies() {
 #endif
 }
 
+// The value of the lane whose number differs in the bits of `mask`. The whole warp must call it.
+template <class T> DEVICE T lane_exchange(const T& value, int mask) {
+  struct Words { u32 word[sizeof(T) / 4]; };
+  Words other = bit_cast<Words>(value);
+#pragma unroll
+  for (u32& word : other.word) word = __shfl_xor_sync(0xffffffffu, word, mask);
+  return bit_cast<T>(other);
+}
+
 // Combines a value over each aligned group of kLanes lanes, and gives every lane the result.
 // The whole warp must call it, and `combine` must be commutative.
 template <int kLanes, class T, class Combine> DEVICE T lanes_reduce(T value, Combine combine) {
-  struct Words { u32 word[sizeof(T) / 4]; };
 #pragma unroll
-  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
-    Words other = bit_cast<Words>(value);
-#pragma unroll
-    for (u32& word : other.word) word = __shfl_xor_sync(0xffffffffu, word, distance);
-    value = combine(value, bit_cast<T>(other));
-  }
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) value = combine(value, lane_exchange(value, distance));
+  return value;
+}
+
+// Later reads see whatever other blocks wrote before they released this value.
+DEVICE u64 load_acquire(const u64* from) {
+  u64 value;
+  asm volatile("ld.acquire.gpu.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
   return value;
 }
 

@@ -5,8 +5,11 @@
 // registers and the first `on_chip` in shared memory. Any between them are read again, newest
 // first, because those are the likeliest to be still in L2.
 //
+// Rows may also run across planes, as the channels of (N, C, H, W) do. Then neighbouring lanes take
+// neighbouring rows, and a group has a thread in each of several warps.
+//
 // From the plan it needs kThreads (a block), kGroup (threads per row), kHeld, kLooped (a thread may
-// own more than kHeld pieces), kAligned (every row is a whole number of aligned pieces) and
+// own more than kHeld pieces), kAligned (every row is a whole number of aligned pieces), kAcross and
 // kExchangeBytes. The mathematics, defined before this file is included, are:
 //   Args, Real (the first array's type), Acc, kReads (how many arrays are read)
 //   row_length(a), column_stride(a, operand), wants_gradient(a), has_totals(a)
@@ -25,7 +28,7 @@ constexpr int kWarps = kThreads / 32;
 // Elements before the first piece and after the last, for each thread.
 constexpr int kEdges = kAligned ? 0 : (2 * (kWidth - 1) + kGroup - 1) / kGroup;
 static_assert(kGroup <= 32 || kGroup >= kThreads, "a row wider than a warp takes whole blocks");
-static_assert(32 * sizeof(Stats) <= kExchangeBytes, "room for a Stats from each warp");
+static_assert((kAcross ? kThreads : 32) * sizeof(Stats) <= kExchangeBytes, "room for merge_group");
 
 using Wide = Piece<kWidth>;
 
@@ -37,12 +40,16 @@ struct Share {
   DEVICE Share(const Args& a, const Offsets& offsets, int member, bool exists) : row(offsets), member(member) {
     // Pieces are aligned for the gradient, because narrow stores cost far more than narrow loads.
     const u64 element = u64(gradient_of<0>(a)) / sizeof(*gradient_of<0>(a)) + row.of[gradient_operand(0)];
-    head = kAligned ? 0 : smaller(int(-element % kWidth), row_length(a));
+    head = kAligned || kAcross ? 0 : smaller(int(-element % kWidth), row_length(a));
     pieces = (row_length(a) - head) / kWidth;
     slots = exists ? (pieces - member + kGroup - 1) / kGroup : 0;
   }
 
-  // For a slot of one of the thread's rounds: see process_row.
+  // Several rounds of kHeld slots end at the last slot, so that the registers are full, and the first
+  // may start below slot 0. A single round starts at slot 0, which keeps short rows' lanes in step.
+  DEVICE int last_round() const { return kLooped ? slots - kHeld : 0; }
+  DEVICE int first_round() const { return kLooped ? last_round() - larger(slots - 1, 0) / kHeld * kHeld : 0; }
+  // For a slot of one of those rounds.
   DEVICE bool has(int slot) const { return kLooped ? slot >= 0 : slot < slots; }
   DEVICE int column_of_slot(int slot) const { return head + (slot * kGroup + member) * kWidth; }
   // `row_length(a)` or more if the thread has no such edge.
@@ -66,9 +73,9 @@ DEVICE void load_packs(const T* from, i64 stride, Wanted wanted, bool last_use, 
       if (wanted(i)) keep(i, load(i));
     }
   };
-  if (kAligned || (stride == 1 && Loaded::is_aligned(from))) {
+  if (kAligned || (!kAcross && stride == 1 && Loaded::is_aligned(from))) {
     each([&](int i) { return Loaded::load(from + i * kApart, last_use); });
-  } else if (stride == 1) {
+  } else if (!kAcross && stride == 1) {
     each([&](int i) { return Loaded::gather(from + i * kApart, 1); });
   } else {
     each([&](int i) { return Loaded::gather(from + i * kApart * stride, stride); });
@@ -87,7 +94,7 @@ DEVICE void load_held(const Args& a, const Share& share, int first, int least, b
 
 template <int N, class T> DEVICE void store_pack(T* to, i64 stride, const Acc* values) {
   const auto pack = Pack<T, N>::round(values);
-  if (kAligned || (stride == 1 && pack.is_aligned(to))) pack.store(to);
+  if (kAligned || (!kAcross && stride == 1 && pack.is_aligned(to))) pack.store(to);
   else pack.scatter(to, stride);
 }
 
@@ -109,6 +116,16 @@ DEVICE void store_gradient(const Args& a, const Share& share, const Position& at
 
 // Gives every thread of a group the statistics of the whole row.
 DEVICE void merge_group(Stats& stats) {
+  if constexpr (kAcross && kGroup > 1) {
+    Stats* of_thread = reinterpret_cast<Stats*>(dynamic_shared());
+    of_thread[threadIdx.x] = stats;
+    __syncthreads();  // every member's are in place
+    stats = Stats::empty();
+#pragma unroll
+    for (int member = 0; member < kGroup; ++member) stats.merge(of_thread[member * kRowsPerBlock + threadIdx.x % kRowsPerBlock]);
+    __syncthreads();  // and have been read before the next row's arrive
+    return;
+  }
   stats.merge_lanes<(kGroup < 32 ? kGroup : 32)>();
   if constexpr (kGroup > 32) {
     Stats* of_warp = reinterpret_cast<Stats*>(dynamic_shared());
@@ -128,32 +145,43 @@ DEVICE void merge_group(Stats& stats) {
   }
 }
 
-DEVICE void process_row(const Args& a, i64 number, int member, bool exists, double& loss_sum) {
-  const Offsets offsets = locate(a.positions, number);
+// The elements before the first piece and after the last.
+struct Edges {
+  Piece<1> of[kEdges + 1] = {};
+
+  DEVICE Edges(const Args& a, const Position& at, const Share& share) {
+#pragma unroll
+    for (int e = 0; e < kEdges; ++e) {
+      const int c = share.column_of_edge(e);
+      if (at.kept() && c < row_length(a)) {
+        for_indices<kReads>([&](auto index) {
+          constexpr int k = decltype(index)::k;
+          auto& pack = of[e].template pack<k>();
+          pack = pack.load(input_of<k>(a) + share.offset(a, k, c), false);
+        });
+      }
+    }
+  }
+
+  template <class Visit> DEVICE void each(const Args& a, const Share& share, Visit visit) const {
+#pragma unroll
+    for (int e = 0; e < kEdges; ++e) {
+      if (share.column_of_edge(e) < row_length(a)) visit(of[e], share.column_of_edge(e));
+    }
+  }
+};
+
+DEVICE void process_row(const Args& a, const Offsets& offsets, int member, bool exists, double& loss_sum) {
   const Position at(a, offsets, exists);
   const Share share(a, offsets, member, exists);
   Wide* stash = reinterpret_cast<Wide*>(dynamic_shared() + kExchangeBytes) + threadIdx.x;
 
-  // Several rounds of kHeld slots end at the last slot, so that the registers are full, and the first
-  // may start below slot 0. A single round starts at slot 0, which keeps short rows' lanes in step.
-  const int last_round = kLooped ? share.slots - kHeld : 0;
-  const int first_round = kLooped ? last_round - larger(share.slots - 1, 0) / kHeld * kHeld : 0;
+  const int first_round = share.first_round(), last_round = share.last_round();
   const bool keeps = wants_gradient(a) && !has_totals(a);
   const int stashed = kLooped && keeps ? a.on_chip : 0;
 
   Wide held[kHeld] = {};
-  Piece<1> edges[kEdges + 1] = {};
-#pragma unroll
-  for (int e = 0; e < kEdges; ++e) {
-    const int c = share.column_of_edge(e);
-    if (at.kept() && c < row_length(a)) {
-      for_indices<kReads>([&](auto index) {
-        constexpr int k = decltype(index)::k;
-        auto& pack = edges[e].template pack<k>();
-        pack = pack.load(input_of<k>(a) + share.offset(a, k, c), false);
-      });
-    }
-  }
+  const Edges edges(a, at, share);
 
   Totals totals;
   if (has_totals(a)) {
@@ -172,10 +200,7 @@ DEVICE void process_row(const Args& a, i64 number, int member, bool exists, doub
           if (kLooped && first + i < stashed && first != last_round) stash[(first + i) * kThreads] = held[i];
         }
       }
-#pragma unroll
-      for (int e = 0; e < kEdges; ++e) {
-        if (share.column_of_edge(e) < row_length(a)) add_piece(a, at, edges[e], share.column_of_edge(e), stats);
-      }
+      edges.each(a, share, [&](const Piece<1>& edge, int column) { add_piece(a, at, edge, column, stats); });
     }
     merge_group(stats);
     totals = stats.finish(a, at, exists && member == 0, loss_sum);
@@ -183,10 +208,7 @@ DEVICE void process_row(const Args& a, i64 number, int member, bool exists, doub
 
   if (wants_gradient(a) && exists) {
     const Gradient gradient(a, at, totals);
-#pragma unroll
-    for (int e = 0; e < kEdges; ++e) {
-      if (share.column_of_edge(e) < row_length(a)) store_gradient(a, share, at, gradient, edges[e], share.column_of_edge(e));
-    }
+    edges.each(a, share, [&](const Piece<1>& edge, int column) { store_gradient(a, share, at, gradient, edge, column); });
 #pragma unroll 1
     for (int first = last_round; first >= first_round; first -= kHeld) {
       if (at.kept() && (first != last_round || !keeps)) {
@@ -207,18 +229,22 @@ DEVICE void process_row(const Args& a, i64 number, int member, bool exists, doub
   }
 }
 
-// The whole kernel.
-DEVICE void process_rows(const Args& a) {
+struct AsLocated {
+  DEVICE Offsets operator()(const Args&, const Offsets& offsets, int, bool) const { return offsets; }
+};
+
+// The whole kernel. `choose` may move a position's offsets to other rows.
+template <class Chooser = AsLocated> DEVICE void process_rows(const Args& a, Chooser choose = {}) {
   if (gradient_is_ready(a)) return;
-  const int member = (blockIdx.x % kCluster * kThreads + threadIdx.x) % kGroup;
+  const int member = kAcross ? threadIdx.x / kRowsPerBlock : (blockIdx.x % kCluster * kThreads + threadIdx.x) % kGroup;
   const i64 step = i64(gridDim.x / kCluster) * kRowsPerBlock;
   double loss_sum = 0;
   const i64 start = in_order(a, blockIdx.x / kCluster, gridDim.x / kCluster) * kRowsPerBlock;
   for (i64 first = start; first < a.positions.count; first += step) {
     // Groups past the end still take part in their warp's shuffles.
-    const i64 row = first + (kRowsPerBlock > 1 ? threadIdx.x / kGroup : 0);
+    const i64 row = first + (kAcross ? threadIdx.x % kRowsPerBlock : kRowsPerBlock > 1 ? threadIdx.x / kGroup : 0);
     const bool exists = kRowsPerBlock == 1 || row < a.positions.count;
-    process_row(a, exists ? row : first, member, exists, loss_sum);
+    process_row(a, choose(a, locate(a.positions, exists ? row : first), member, exists), member, exists, loss_sum);
   }
   store_block_loss<kRowsPerBlock == 1>(a, loss_sum);
 }

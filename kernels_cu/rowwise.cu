@@ -1,16 +1,18 @@
 // A loss that is a formula of sums along each row: its mathematics on the row schedule.
 //
 // The first kReads variables are the arrays, and the others are params. The operands are the
-// arrays, then their gradients (which share one layout), then the result.
+// variables, then the result, then the gradients, which share one layout unless kHardest.
 //
-// Needs kReads, kSums, terms_of(duals, terms) and value_of(sums, duals).
+// Needs kReads, kSums, kNorms (each "sum" is a p-norm, with p the last variable), kHardest (see
+// below), terms_of(duals, terms) and value_of(sums, duals).
 #include "formula.cuh"
+#include "tally.cuh"
 
 using Real = Variable<0>::Type;
 
 DEVICE int row_length(const Args& a) { return a.row_length; }
 DEVICE i64 column_stride(const Args& a, int operand) { return a.column_stride[operand]; }
-DEVICE constexpr int gradient_operand(int) { return kReads; }
+DEVICE constexpr int gradient_operand(int k) { return kVariables + 1 + (kHardest && k == kReads - 1); }
 DEVICE bool has_totals(const Args&) { return false; }
 
 template <int N, int kCount = kReads> struct Piece : Piece<N, kCount - 1> {
@@ -20,7 +22,8 @@ template <int N, int kCount = kReads> struct Piece : Piece<N, kCount - 1> {
 };
 template <int N> struct Piece<N, 0> {};
 
-struct Totals { Acc of[kSums]; };
+using Tally = Choose<kNorms, Norm, PlainSum>;
+struct Totals { Tally of[kSums]; };
 
 struct Position {
   i64 index;
@@ -28,9 +31,13 @@ struct Position {
   Acc scale;
   Acc params[kVariables];  // after the arrays' places
 
-  DEVICE Position(const Args& a, const Offsets& offsets, bool exists) : index(offsets.of[kReads + 1]), exists(exists) {
-    for_indices<kVariables>([&](auto which) { params[decltype(which)::k] = constant_of<decltype(which)::k>(a); });
-    scale = (a.upstream ? a.upstream[index * a.upstream_stride] : a.assumed) * inverse_denominator(a);
+  DEVICE Position(const Args& a, const Offsets& offsets, bool exists) : index(offsets.of[kVariables]), exists(exists) {
+    for_indices<kVariables>([&](auto which) {
+      constexpr int k = decltype(which)::k;
+      if constexpr (k >= kReads && Variable<k>::kKind == kStrided) params[k] = Acc(widen(input_of<k>(a)[offsets.of[k]]));
+      else params[k] = constant_of<k>(a);
+    });
+    scale = (a.upstream ? widen(a.upstream[index * a.upstream_stride]) : a.assumed) * inverse_denominator(a);
   }
 
   DEVICE bool kept() const { return exists; }
@@ -46,7 +53,12 @@ struct Position {
     terms_of(variables.of, each);
   }
 
-  DEVICE real value(const Totals& totals, int along) const { return value_of(Duals(totals.of, along).of, Duals(params).of); }
+  DEVICE real value(const Totals& totals, int along) const {
+    real sums[kSums];
+#pragma unroll
+    for (int s = 0; s < kSums; ++s) sums[s] = real(totals.of[s].value(), s == along);
+    return value_of(sums, Duals(params).of);
+  }
 };
 
 struct Stats : Totals {
@@ -54,7 +66,7 @@ struct Stats : Totals {
 
   DEVICE void merge(const Stats& other) {
 #pragma unroll
-    for (int s = 0; s < kSums; ++s) of[s] += other.of[s];
+    for (int s = 0; s < kSums; ++s) of[s].merge(other.of[s]);
   }
 
   template <int kLanes> DEVICE void merge_lanes() {
@@ -63,8 +75,9 @@ struct Stats : Totals {
 
   DEVICE Totals finish(const Args& a, const Position& at, bool writer, double& loss_sum) const {
     if (writer && !a.upstream) {
-      if (a.reduced) loss_sum += at.value(*this, -1).value;
-      else static_cast<Acc*>(a.losses)[at.index] = at.value(*this, -1).value;
+      const Acc loss = at.value(*this, -1).value;
+      if (a.reduced) loss_sum += loss;
+      else Pack<Result, 1>::round(&loss).scatter(static_cast<Result*>(a.losses) + at.index, 1);
     }
     return *this;
   }
@@ -72,11 +85,11 @@ struct Stats : Totals {
 
 struct Gradient {
   const Position& at;
-  Acc by_sum[kSums];
+  Tally::Slope by_term[kSums];
 
   DEVICE Gradient(const Args&, const Position& at, const Totals& totals) : at(at) {
 #pragma unroll
-    for (int s = 0; s < kSums; ++s) by_sum[s] = at.scale * at.value(totals, s).change;
+    for (int s = 0; s < kSums; ++s) by_term[s] = totals.of[s].slope(at.scale * at.value(totals, s).change);
   }
 };
 
@@ -87,7 +100,7 @@ template <int N> DEVICE void add_piece(const Args&, const Position& at, Piece<N>
     real terms[kSums];
     at.terms(piece, i, -1, terms);
 #pragma unroll
-    for (int s = 0; s < kSums; ++s) more.of[s] += terms[s].value;
+    for (int s = 0; s < kSums; ++s) more.of[s].merge(Tally::of(terms[s].value, at.params[kVariables - 1]));
   }
   stats.merge(more);
 }
@@ -102,12 +115,58 @@ DEVICE void differentiate_piece(const Args& a, const Gradient& gradient, Piece<N
       real terms[kSums];
       gradient.at.terms(piece, i, k, terms);
 #pragma unroll
-      for (int s = 0; s < kSums; ++s) values[k][i] += chain(gradient.by_sum[s], terms[s].change);
+      for (int s = 0; s < kSums; ++s) values[k][i] += chain(gradient.by_term[s](terms[s].value), terms[s].change);
     }
   });
 }
 
 #include "rows.cuh"
 
+// With kHardest, the last array has several candidate rows for each position. The first with the
+// largest loss counts, and is read again from the cache. All get a gradient of zero here, which the
+// same threads then overwrite for that one.
+struct Hardest {
+  static constexpr int kLast = kReads - 1, kItsGradient = gradient_operand(kLast);
+
+  static DEVICE Offsets candidate(const Args& a, Offsets offsets, i64 number) {
+    offsets.of[kLast] += number * a.candidates.stride[kLast];
+    offsets.of[kItsGradient] += number * a.candidates.stride[kItsGradient];
+    return offsets;
+  }
+
+  template <int N> static DEVICE void visit(const Args& a, const Position& at, const Share& share, Piece<N> piece, int column, Stats& stats) {
+    add_piece(a, at, piece, column, stats);
+    const Acc zeros[N] = {};
+    if (auto* to = gradient_of<kLast>(a)) store_pack<N>(to + share.offset(a, kItsGradient, column), share.stride(a, kItsGradient), zeros);
+  }
+
+  DEVICE Offsets operator()(const Args& a, const Offsets& offsets, int member, bool exists) const {
+    const Position at(a, offsets, exists);
+    Acc largest = -infinity<Acc>();
+    int chosen = 0;
+#pragma unroll 1
+    for (int number = 0; number < a.candidates.size; ++number) {
+      const Share share(a, candidate(a, offsets, number), member, exists);
+      const Edges edges(a, at, share);
+      Stats stats = Stats::empty();
+#pragma unroll 1
+      for (int first = share.first_round(); first <= share.last_round(); first += kHeld) {
+        Wide held[kHeld] = {};
+        load_held(a, share, first, 0, false, held);
+#pragma unroll
+        for (int i = 0; i < kHeld; ++i) {
+          if (share.has(first + i)) visit(a, at, share, held[i], share.column_of_slot(first + i), stats);
+        }
+      }
+      if (exists) edges.each(a, share, [&](const Piece<1>& edge, int column) { visit(a, at, share, edge, column, stats); });
+      merge_group(stats);
+      if constexpr (kCluster > 1) cluster_wait();  // see merge_group
+      const Acc loss = at.value(stats, -1).value;
+      if (!(loss <= largest) && largest == largest) largest = loss, chosen = number;  // a NaN wins
+    }
+    return candidate(a, offsets, chosen);
+  }
+};
+
 extern "C" __global__ void CLUSTER_DIMS __launch_bounds__(kThreads, kResidentBlocks)
-loss(const __grid_constant__ Args a) { process_rows(a); }
+loss(const __grid_constant__ Args a) { process_rows(a, Choose<kHardest, Hardest, AsLocated>()); }

@@ -4,12 +4,16 @@ from dataclasses import dataclass, field
 
 import torch
 
-from . import defined_ops
+import cupy_losses as cl
+
+from . import defined_ops, reference
 from .layouts import contiguous, offset, sliced, stepped, transposed
 from .schedule_cases import BF16, F16, F32, F64, FEW_BLOCKS, T4, TINY
 
 POINTWISE = defined_ops.log_cosh, defined_ops.log_cosh_reference
 ROWWISE = defined_ops.cosine_distance, defined_ops.cosine_distance_reference
+HINGE = cl.cosine_hinge_loss, reference.cosine_hinge_loss
+TRIPLET = cl.triplet_margin_loss, torch.nn.functional.triplet_margin_loss
 
 
 @dataclass
@@ -18,12 +22,21 @@ class FormulaCase:
     kind: tuple
     shapes: tuple
     dtypes: tuple
-    layouts: tuple = (contiguous, contiguous)
+    layouts: tuple = (contiguous,) * 3
     device: dict = field(default_factory=dict)
+    options: dict = field(default_factory=dict)
+
+    @property
+    def wrt(self):
+        return tuple(range(len(self.shapes)))
 
     def arguments(self):
-        each = zip(self.shapes, self.dtypes, self.layouts, strict=True)
+        each = zip(self.shapes, self.dtypes, self.layouts, strict=False)
         return [layout((torch.randn(shape) + 0.5).to(dtype)) for shape, dtype, layout in each]
+
+
+def _candidates(rows, candidates, features):
+    return (rows, features), (rows, features), (rows, candidates, features)
 
 
 FORMULA_CASES = [
@@ -44,4 +57,12 @@ FORMULA_CASES = [
     FormulaCase("rows of a cluster", ROWWISE, [(2, 60000)] * 2, (F32, F32)),
     FormulaCase("rows streamed", ROWWISE, [(2, 60001)] * 2, (F32, F32), device=T4),
     FormulaCase("rows broadcast", ROWWISE, [(4, 1, 200), (4, 7, 200)], (BF16, BF16)),
+    FormulaCase(
+        "rows across, a thread each", ROWWISE, [(300, 3)] * 2, (F32, F32), [transposed] * 2
+    ),
+    FormulaCase("rows across, streamed", ROWWISE, [(41, 1003)] * 2, (BF16, F32), [transposed] * 2),
+    FormulaCase("hardest of few lanes", HINGE, _candidates(45, 4, 21), [F32] * 3, [sliced] * 3),
+    FormulaCase("hardest of a block", HINGE, _candidates(5, 3, 1024), [F32] * 3),
+    FormulaCase("hardest of a cluster", HINGE, _candidates(2, 2, 60001), [F16] * 3),
+    FormulaCase("norms", TRIPLET, [(3, 3001)] * 3, [F64] * 3, options={"p": 3, "swap": True}),
 ]

@@ -43,6 +43,37 @@ def cross_entropy(
     return (losses.sum() / normalizer).reshape(())
 
 
+def global_contrast(x, normalize=False):
+    """The quadratic definition."""
+    pixels = x.flatten(2)
+    sums = (pixels[..., :, None] - pixels[..., None, :]).square().sum((1, 3))
+    return sums.view(len(x), 1, *x.shape[2:]) / (x.shape[1:].numel() if normalize else 1)
+
+
+def closed_contrast(x, normalize=False):
+    """The same in linear time, for inputs too large for that."""
+    squares = (x - x.mean(tuple(range(2, x.ndim)), keepdim=True)).square().sum(1, keepdim=True)
+    sums = x.shape[2:].numel() * squares + squares.sum(tuple(range(2, x.ndim)), keepdim=True)
+    return sums / (x.shape[1:].numel() if normalize else 1)
+
+
+def cosine_hinge_loss(query, positive, negative, margin=0.2, reduction="mean"):
+    cosine = torch.nn.functional.cosine_similarity
+    if negative.ndim > query.ndim:
+        hardest = cosine(query.unsqueeze(-2), negative, -1).max(-1).values
+    else:
+        hardest = cosine(query, negative, -1)
+    losses = (margin - cosine(query, positive, -1) + hardest).clamp_min(0)
+    return {"none": losses, "sum": losses.sum(), "mean": losses.mean()}[reduction]
+
+
+def info_nce_loss(query, keys, scale=20.0, symmetric=False):
+    F, labels = torch.nn.functional, torch.arange(len(query), device=query.device)
+    logits = scale * F.normalize(query) @ F.normalize(keys).T
+    loss = F.cross_entropy(logits, labels)
+    return (loss + F.cross_entropy(logits[:, : len(query)].T, labels)) / 2 if symmetric else loss
+
+
 def _in_float64(value):
     is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
     return value.detach().double().clone() if is_float else value

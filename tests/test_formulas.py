@@ -277,3 +277,10 @@ def test_a_derivative_cannot_be_dropped_by_accident(backend):
     op = cl.pointwise_loss("float d = x; return d * d;", inputs=["x"])
     with pytest.raises(cl.CompileError, match=r"^formula, line 1"):
         backend.call(op, torch.ones(3))
+
+
+def test_the_most_sums_in_float64(backend):
+    sums = {f"s{power}": f"pow(x, {power})" for power in range(1, 9)}
+    op = cl.rowwise_loss(sums=sums, value=" + ".join(sums), inputs=["x"])
+    x = torch.rand(2, 3000, dtype=torch.float64)
+    assert_close(backend.call(op, x), sum((x**power).sum(1) for power in range(1, 9)).mean())

@@ -50,19 +50,31 @@ def sources_of(function):
     return sources
 
 
+def both_ways(op, *shapes, dtype="f2", **options):
+    return lambda: cl.vjp(op, *(np.ones(shape, dtype) for shape in shapes), **options)[1](1)
+
+
+def formula(name):
+    (case,) = (case for case in FORMULA_CASES if case.name == name)
+    return lambda: cl.vjp(case.kind[0], *case.arguments(), **case.options)[1](1)
+
+
+FORMULAS = ["summed down columns", "mixed types", "rows out of step", "rows across, streamed"]
+CALLS = {
+    **{name: formula(name) for name in [*FORMULAS, "hardest of a cluster", "norms"]},
+    "linear": both_ways(cl.linear, (2, 3), (8, 3), (8,)),
+    "contrast": both_ways(cl.global_contrast, (2, 3, 8), dtype="f4"),
+    "info_nce": both_ways(cl.info_nce_loss, (2, 8), (3, 8), symmetric=True),
+    "metrics": lambda: cl.ranking_metrics(np.ones((2, 3)), np.ones((2, 3), bool), np.ones(2, int)),
+}
+
+
 @pytest.mark.parametrize("library", LIBRARIES, ids=os.path.basename)
 @pytest.mark.parametrize("architecture", DEVICES)
-@pytest.mark.parametrize(
-    "name",
-    ["summed down columns", "mixed types", "rows out of step", "rows of a cluster", "linear"],
-)
+@pytest.mark.parametrize("name", CALLS)
 def test_other_kernels_compile_without_a_warning(library, architecture, name):
-    cases = {case.name: (case.kind[0], case.arguments()) for case in FORMULA_CASES}
-    op, args = cases.get(
-        name, (cl.linear, [np.ones(shape, "f2") for shape in ((2, 3), (8, 3), (8,))])
-    )
     with TORCH_CPU.limited(**DEVICES[architecture]):
-        sources = sources_of(lambda: cl.vjp(op, *args)[1](1))
+        sources = sources_of(CALLS[name])
     assert sources
     for source in sources:
         assert "warning" not in compile_cubin(library, source, architecture)[1]

@@ -81,13 +81,19 @@ def test_custom_linear():
     assert python("-m", "examples.custom_linear").count("gradcheck passed: True") == 3
 
 
+def test_quadratic_contrast():
+    output = python("-m", "examples.quadratic_contrast", "--size=24")
+    assert "block (64, 64) has 4096 threads, over the limit of 1024" in output
+    assert float(re.search(r"relative difference (\S+)", output)[1]) < 1e-5
+
+
 def test_twin_training():
     output = python("-m", "examples.twin_training", "--steps=2", "--batch=2", "--size=32")
     assert "the twins agree to 1e-06" in output
 
 
 def modules_with_examples():
-    public = {sys.modules[getattr(cl, name).__module__] for name in cl.__all__} | {nn}
+    public = {sys.modules[getattr(m, name).__module__] for m in (cl, nn) for name in m.__all__}
     return sorted((m for m in public if ">>>" in inspect.getsource(m)), key=lambda m: m.__name__)
 
 

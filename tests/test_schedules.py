@@ -5,10 +5,13 @@ import torch
 
 import cupy_losses as cl
 
+from . import reference
 from .backends import TORCH_CPU
 from .formula_cases import FORMULA_CASES
-from .reference import assert_same_bits, check_cross_entropy, check_op
-from .schedule_cases import CASES, plan_of
+from .layouts import channels_last, contiguous, offset, transposed
+from .reference import assert_close, assert_same_bits, check_cross_entropy, check_op
+from .schedule_cases import BF16, CASES, F16, F32, F64, TINY, plan_of
+from .test_metrics import by_sorting, measure, pools
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
@@ -96,15 +99,47 @@ def test_batch_and_image_size_do_not_recompile(backend, shapes):
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_formulas_match_the_reference(backend, case, reduction):
     with backend.limited(**case.device):
-        check_op(backend, *case.kind, case.arguments(), (0, 1), 1e-6, reduction=reduction)
+        options = {"reduction": reduction, **case.options}
+        check_op(backend, *case.kind, case.arguments(), case.wrt, 1e-6, **options)
 
 
 @pytest.mark.parametrize("case", FORMULA_CASES, ids=lambda case: case.name)
 def test_formulas_give_the_same_bits_in_one_pass_and_two(backend, case):
     arrays, op = backend.arrays(*case.arguments()), case.kind[0]
     with backend.limited(**case.device):
-        _, early = cl.value_and_grad(op, (0, 1))(*arrays)
-        _, pullback = cl.vjp(op, *arrays)
+        _, early = cl.value_and_grad(op, case.wrt)(*arrays, **case.options)
+        _, pullback = cl.vjp(op, *arrays, **case.options)
         pullback(3.0)
         for first, second in zip(early, pullback(1.0), strict=True):
             assert_same_bits(backend.tensor(first), backend.tensor(second))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "layout"),
+    [
+        ((3, 6, 100, 92), F32, contiguous),  # several parts and groups, each with a ragged end
+        ((301, 6, 2, 2), F32, contiguous),  # several images in a block
+        ((2, 601, 4, 3), F32, contiguous),  # many channels of few pixels
+        ((2, 3, 129, 131), BF16, offset),
+        ((2, 24, 70, 61), F16, channels_last),
+        ((2, 70, 31, 30), F64, channels_last),
+        ((3, 2, 50, 41), F64, transposed),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("device", [{}, TINY], ids=["whole", "tiny"])
+def test_global_contrast(backend, shape, dtype, layout, device):
+    x = layout((torch.randn(shape) + 3).to(dtype))
+    with backend.limited(**device):
+        check_op(backend, cl.global_contrast, reference.closed_contrast, [x], normalize=True)
+
+
+def test_info_nce(backend):
+    args = torch.randn(37, 9), torch.randn(1101, 9)
+    with backend.limited(**TINY):
+        check_op(backend, cl.info_nce_loss, reference.info_nce_loss, args, (0, 1), symmetric=True)
+
+
+def test_ranking_metrics(backend):
+    args = pools(3, 5001, share=0.7)
+    assert_close(measure(backend, *args), by_sorting(*args))

@@ -31,6 +31,7 @@ _FLAGS: tuple[str, ...] = (
         "-fno-trapping-math",
         "-fno-semantic-interposition",
     ),
+    "-fvisibility=hidden",  # or the `__shared__` arrays of like-named templates would be one
 )
 if platform.system() == "Darwin":
     _FLAGS += ("-undefined", "dynamic_lookup")

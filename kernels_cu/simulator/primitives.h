@@ -49,6 +49,20 @@ DEVICE void start_copy(void* shared, const void* global) {
 }
 DEVICE void finish_copies() {}
 
+template <class T> T lane_exchange(const T& value, int mask) {
+  struct Lane { T offered, received; int mask; } mine = {value, value, mask};
+  cupy_losses_simulator::meet_warp(&mine, [](void* const* lanes) {
+    for (int i = 0; i < 32; ++i) {
+      if (!lanes[i]) cupy_losses_simulator::fail("a shuffle reads a lane that has exited");
+    }
+    for (int i = 0; i < 32; ++i) {
+      Lane& lane = *static_cast<Lane*>(lanes[i]);
+      lane.received = static_cast<Lane*>(lanes[i ^ lane.mask])->offered;
+    }
+  });
+  return mine.received;
+}
+
 // One meeting of the warp, which then combines in the order that the device's shuffles do.
 template <int kLanes, class T, class Combine> T lanes_reduce(T value, Combine combine) {
   struct Lane { T value; Combine combine; } mine = {value, combine};
@@ -68,6 +82,8 @@ template <int kLanes, class T, class Combine> T lanes_reduce(T value, Combine co
   });
   return mine.value;
 }
+
+DEVICE u64 load_acquire(const u64* from) { return __atomic_load_n(from, __ATOMIC_ACQUIRE); }
 
 DEVICE char* dynamic_shared() { return cupy_losses_simulator::running.shared; }
 

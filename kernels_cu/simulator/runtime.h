@@ -1,6 +1,7 @@
 // What a simulated kernel and the scheduler in runtime.cpp share.
 #pragma once
 
+#pragma GCC visibility push(default)
 namespace cupy_losses_simulator {
 
 struct Index { unsigned x, y, z; };
@@ -31,3 +32,4 @@ using Body = void (*)(void* const* arguments);
 const char* launch(Body body, void* const* arguments, const unsigned* shape);
 
 }  // namespace cupy_losses_simulator
+#pragma GCC visibility pop

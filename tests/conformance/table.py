@@ -30,6 +30,7 @@ class Entry:
     samples: list
     module_inputs: int = 2  # how many of those arguments the module takes
     widens: bool = True  # whether half inputs give a float32 result
+    half_tolerance: float = 0.0  # for an op that rounds to a half type on its way
     exempt: dict = field(default_factory=dict)  # a test's name -> why it does not apply
 
 
@@ -46,6 +47,14 @@ def _labels(classes, *shape):
 
 def _pair(*shape):
     return lambda n, dtype: (_randn(dtype, n, *shape), _randn(dtype, n, *shape))
+
+
+def _triple(*shape):
+    return lambda n, dtype: [_randn(dtype, n, *shape) for _ in range(3)]
+
+
+def _signed_pair(features, *shape):
+    return lambda n, dtype: (*_pair(*features)(n, dtype), torch.randint(2, (n, *shape)) * 2 - 1)
 
 
 def _binary(*shape):
@@ -118,6 +127,69 @@ TABLE = [
         module_inputs=1,
         widens=False,
         exempt=NO_SCALAR,
+    ),
+    Entry(
+        cl.global_contrast,
+        reference.global_contrast,
+        nn.GlobalContrast,
+        [Sample("image", lambda n, dtype: [_randn(dtype, n, 3, 2, 4)], batched=1)],
+        module_inputs=1,
+        exempt=NO_SCALAR,
+    ),
+    Entry(
+        cl.cosine_similarity,
+        F.cosine_similarity,
+        nn.CosineSimilarity,
+        [Sample("planes", _pair(6, 3, 4), wrt=(0, 1))],
+        widens=False,
+        exempt=NO_SCALAR,
+    ),
+    Entry(
+        cl.margin_ranking_loss,
+        F.margin_ranking_loss,
+        lambda: nn.MarginRankingLoss(0.5),
+        [Sample("pair", _signed_pair([9], 9), {"margin": 0.5}, wrt=(0, 1), batched=3)],
+        module_inputs=3,
+    ),
+    Entry(
+        cl.triplet_margin_loss,
+        F.triplet_margin_loss,
+        lambda: nn.TripletMarginLoss(2.0, swap=True),
+        [Sample("rows", _triple(9), {"margin": 3.0, "swap": True}, wrt=(0, 1, 2), batched=3)],
+        module_inputs=3,
+    ),
+    Entry(
+        cl.cosine_embedding_loss,
+        F.cosine_embedding_loss,
+        lambda: nn.CosineEmbeddingLoss(-0.5),
+        [Sample("rows", _signed_pair([9]), {"margin": -0.5}, wrt=(0, 1), batched=3)],
+        module_inputs=3,
+    ),
+    Entry(
+        cl.cosine_hinge_loss,
+        reference.cosine_hinge_loss,
+        lambda: nn.CosineHingeLoss(margin=1.0),
+        [
+            Sample(
+                "candidates",
+                lambda n, dtype: (*_pair(9)(n, dtype), _randn(dtype, n, 3, 9)),
+                {"margin": 1.0},
+                wrt=(0, 1, 2),
+                batched=3,
+            )
+        ],
+        module_inputs=3,
+    ),
+    Entry(
+        cl.info_nce_loss,
+        reference.info_nce_loss,
+        lambda: nn.InfoNCELoss(scale=3.0, symmetric=True),
+        [Sample("batch", _pair(9), {"scale": 3.0, "symmetric": True}, wrt=(0, 1))],
+        half_tolerance=1.5e-3,
+        exempt={
+            "test_changing_shapes_leak_nothing": "each size of batch is a number of classes",
+            "test_the_call_after_running_out_of_memory": "that batch is over its limit",
+        },
     ),
     # What users define runs on the same machinery, and keeps the same rules.
     Entry(
@@ -197,6 +269,10 @@ class Subject:
         dtype = args[0].dtype
         return torch.float32 if self.entry.widens and dtype.itemsize == 2 else dtype
 
+    def tolerance(self, args):
+        rounding = self.entry.half_tolerance if args[0].dtype.itemsize == 2 else 0
+        return max(TOLERANCE[self.result_dtype(args)], rounding)
+
     def upstream(self, args):
         """Random, since all ones would hide real bugs."""
         shape = self.expected(args)[0].shape
@@ -205,10 +281,10 @@ class Subject:
     def check(self, args, result, gradients, upstream=None):
         expected, expected_gradients = self.expected(args, upstream)
         assert result.dtype == self.result_dtype(args)
-        assert_close(result, expected)
+        assert_close(result, expected, tolerance := self.tolerance(args))
         for i, actual, wanted in zip(self.sample.wrt, gradients, expected_gradients, strict=True):
             assert actual.dtype == args[i].dtype
-            assert_close(actual, wanted, max(TOLERANCE[actual.dtype], TOLERANCE[result.dtype]))
+            assert_close(actual, wanted, max(TOLERANCE[actual.dtype], tolerance))
 
 
 def _each(subjects):

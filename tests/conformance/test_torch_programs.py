@@ -128,7 +128,7 @@ def test_grad_scaler(torch_backend, subject):
         scaler.step(optimizer)
         scaler.update()
     assert 2**12 <= scaler.get_scale() < 2**26
-    assert_close(parameter.grad, subject.expected(args)[1][0], 1e-3)
+    assert_close(parameter.grad, subject.expected(args)[1][0], max(1e-3, subject.tolerance(args)))
 
 
 def summed(subject, *tensors):

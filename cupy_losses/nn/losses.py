@@ -1,32 +1,18 @@
-"""The ops as torch modules."""
+"""The classification and elementwise losses as torch modules."""
 
 from __future__ import annotations
 
-try:
-    import torch
-except ImportError as error:
-    raise ImportError("cupy_losses.nn needs torch: install the extra `torch`") from error
+import torch
 
-from .classification import cross_entropy
-from .elementwise import (
+from ..classification import cross_entropy
+from ..elementwise import (
     binary_cross_entropy_with_logits,
     huber_loss,
     l1_loss,
     mse_loss,
     smooth_l1_loss,
 )
-from .interop.op import Array
-from .layers import linear
-
-__all__ = [
-    "BCEWithLogitsLoss",
-    "CrossEntropyLoss",
-    "HuberLoss",
-    "L1Loss",
-    "Linear",
-    "MSELoss",
-    "SmoothL1Loss",
-]
+from ..interop.op import Array
 
 
 class CrossEntropyLoss(torch.nn.Module):
@@ -89,27 +75,27 @@ class CrossEntropyLoss(torch.nn.Module):
         )
 
 
-class _Elementwise(torch.nn.Module):
+class Reducing(torch.nn.Module):
     def __init__(self, *, reduction: str = "mean") -> None:
         super().__init__()
         self.reduction = reduction
 
 
-class MSELoss(_Elementwise):
+class MSELoss(Reducing):
     """`cupy_losses.mse_loss` as a module."""
 
     def forward(self, input: torch.Tensor, target: torch.Tensor) -> Array:
         return mse_loss(input, target, reduction=self.reduction)
 
 
-class L1Loss(_Elementwise):
+class L1Loss(Reducing):
     """`cupy_losses.l1_loss` as a module."""
 
     def forward(self, input: torch.Tensor, target: torch.Tensor) -> Array:
         return l1_loss(input, target, reduction=self.reduction)
 
 
-class SmoothL1Loss(_Elementwise):
+class SmoothL1Loss(Reducing):
     """`cupy_losses.smooth_l1_loss` as a module."""
 
     def __init__(self, *, reduction: str = "mean", beta: float = 1.0) -> None:
@@ -120,7 +106,7 @@ class SmoothL1Loss(_Elementwise):
         return smooth_l1_loss(input, target, reduction=self.reduction, beta=self.beta)
 
 
-class HuberLoss(_Elementwise):
+class HuberLoss(Reducing):
     """`cupy_losses.huber_loss` as a module."""
 
     def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
@@ -131,7 +117,7 @@ class HuberLoss(_Elementwise):
         return huber_loss(input, target, self.reduction, self.delta)
 
 
-class BCEWithLogitsLoss(_Elementwise):
+class BCEWithLogitsLoss(Reducing):
     """`cupy_losses.binary_cross_entropy_with_logits` as a module, with torch's `state_dict`."""
 
     def __init__(
@@ -149,10 +135,3 @@ class BCEWithLogitsLoss(_Elementwise):
         return binary_cross_entropy_with_logits(
             input, target, self.weight, reduction=self.reduction, pos_weight=self.pos_weight
         )
-
-
-class Linear(torch.nn.Linear):
-    """`cupy_losses.linear` as a module, with torch's parameters and initialisation."""
-
-    def forward(self, input: torch.Tensor) -> Array:
-        return linear(input, self.weight, self.bias)

@@ -1,0 +1,182 @@
+"""The launches of global_contrast.cu, and how its tasks are cut, as tuned on an H100."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import gcd, nan
+from typing import NamedTuple
+
+from ._positions import Axis, axes_of, encode
+from ._schedules import ceil_div, power_of_two, resident_blocks
+from .interop.op import Addresses, Array, Options, Outputs, Specs, TwoPassPlan
+from .interop.site import Site
+from .interop.spec import ITEMSIZE, Spec, count, dense, memory_order
+from .kernels_cu.arguments import Value
+from .kernels_cu.device import Launch, Stream
+from .kernels_cu.sources import Program
+
+_THREADS, _REGISTERS = 256, 80
+_LOADS = 8  # that a thread has in flight
+_TASK_BYTES = 64 * 1024
+# How far the second step trails the first, beyond the sums that it needs. With less it would wait
+# for them, and with more its data would have left L2.
+_SLACK_BYTES = 8 * 2**20
+
+_PER_CALL = (
+    *("input", "centres", "counters", "partials", "output"),
+    *("pulls", "upstream", "upstream_stride"),
+)
+
+
+class _Tile(NamedTuple):
+    """What one thread loads at a time."""
+
+    is_planar: bool
+    width: int
+    pixel_loads: int
+    channel_loads: int
+
+    @property
+    def pixels(self) -> int:
+        return self.pixel_loads * (self.width if self.is_planar else 1)
+
+    @property
+    def channels(self) -> int:
+        return self.channel_loads * (1 if self.is_planar else self.width)
+
+
+def _tile(x: Spec, axes: list[Axis], is_planar: bool) -> _Tile:
+    size, channels = ITEMSIZE[x.dtype], Axis(x.shape[1], x.strides[1:2])
+    *outer, inner = (channels, *axes) if is_planar else (*axes, channels)
+    steps = [axis.strides[0] for axis in (Axis(x.shape[0], x.strides[:1]), *outer) if axis.size > 1]
+    width = gcd(16 // size, inner.size, x.misalignment // size, *steps)
+    width = width if inner.strides[0] == 1 else 1
+    loads = _LOADS // 2 if width == 8 else _LOADS * 2 if width * size < 8 else _LOADS
+    # Channels that a thread takes together share its loads of the upstream gradient.
+    channel_loads = min(channels.size, 4) if is_planar else 1
+    return _Tile(is_planar, width, min(loads // channel_loads, _LOADS), channel_loads)
+
+
+def _lanes(threads: int, tile: _Tile, pixels: int, channels: int, most_inner: int) -> list[int]:
+    """The fields of `Lanes`: along the innermost dimension first, as far as there is work."""
+    work = [power_of_two(ceil_div(pixels, tile.pixels))]
+    work.insert(tile.is_planar, power_of_two(ceil_div(channels, tile.channels)))
+    outer = min(work[1], threads // min(work[0], most_inner, threads))
+    inner = min(work[0], threads // outer)
+    return [inner, outer] if tile.is_planar else [outer, inner]
+
+
+class ContrastPlan(TwoPassPlan):
+    def __init__(self, site: Site, specs: Specs, options: Options, outputs: Outputs) -> None:
+        (x,), (gradient,), (normalize,) = specs, outputs.gradients, options
+        assert x is not None
+        assert gradient is not None
+        images, channels, pixels = *x.shape[:2], count(x.shape[2:])
+        self._site, self._of_nothing = site, nan if normalize else 0.0
+        self._is_empty = 0 in x.shape
+        if self._is_empty:
+            return
+
+        limits, acc = site.device.limits, outputs.result.dtype
+        axes = axes_of(x.shape, [dim for dim in memory_order(x) if dim > 1], [x])
+        tile = _tile(x, axes, is_planar=gradient.strides[1] == pixels)
+        threads = min(_THREADS, limits.max_threads_per_block)
+        resident = resident_blocks(limits, threads, _REGISTERS)
+        settings: dict[str, str | int] = {
+            "Real": x.dtype,
+            "Acc": acc,
+            "kOperands": 1,
+            "kThreads": threads,
+            "kResidentBlocks": resident,
+            "kPlanar": tile.is_planar,
+            "kWidth": tile.width,
+            "kPixelLoads": tile.pixel_loads,
+            "kChannelLoads": tile.channel_loads,
+        }
+        program = Program("global_contrast.cu", tuple(settings.items()))
+
+        # Sums take as many pixels as they can, to have few parts, and the result as many channels.
+        summing = _lanes(threads, tile, pixels, channels, threads if tile.is_planar else 16)
+        writing = _lanes(threads, tile, pixels, channels, 32)
+        round_bytes = threads * tile.pixels * tile.channels * ITEMSIZE[x.dtype]
+        rounds = min(max(_TASK_BYTES // round_bytes, 1), 8)
+        summed_pixels = rounds * summing[0] * tile.pixels
+        parts = ceil_div(pixels, summed_pixels)
+        groups_per_image = ceil_div(channels, summing[1] * tile.channels)
+        groups = ceil_div(images, threads // count(summing)) * groups_per_image
+        written_pixels = ceil_div(pixels, parts * groups_per_image)
+        fixed: dict[str, Value] = {
+            "pixels": encode(axes),
+            "images": images,
+            "channels": channels,
+            "image_stride": x.strides[0],
+            "channel_stride": x.strides[1],
+            "summing": summing,
+            "writing": writing,
+            "summed_pixels": summed_pixels,
+            "written_pixels": written_pixels + -written_pixels % (writing[0] * tile.pixels),
+            "parts": parts,
+            "groups_per_image": groups_per_image,
+            "groups": groups,
+            "scale": 1 / (channels * pixels) if normalize else 1.0,
+        }
+
+        def launcher(name: str, blocks: int, lag: int = 0) -> Launch:
+            kernel = site.device.kernel(program, name)
+            blocks = min(blocks, limits.multiprocessors * resident, limits.max_grid[0])
+            packer = kernel.arguments.bind({**fixed, "lag": lag}, _PER_CALL)
+            return kernel.launcher(packer, blocks, threads)
+
+        tasks, slack = groups * parts, _SLACK_BYTES // (rounds * round_bytes)
+        self._clear = launcher("clear_counters", ceil_div(2 * groups + 1, threads))
+        self._forward = launcher("forward", tasks, min(parts * groups_per_image + slack, tasks))
+        self._backward = launcher("backward", tasks, min(parts + slack, tasks))
+
+        # The counters, the partial sums, and in backward a Pull for each channel.
+        sums_bytes = (1 + 3 * tile.channels) * ITEMSIZE[acc]
+        self._partials = 16 * (groups + 1)
+        self._pulls = self._partials + (tasks * summing[1] * sums_bytes if parts > 1 else 0)
+        self.scratch_bytes = self._pulls
+        scratch = dense((self._pulls + 2 * ITEMSIZE[acc] * images * channels,), "uint8")
+        self._new_scratch = site.allocator(scratch)
+
+    def forward(
+        self,
+        stream: Stream,
+        capturing: bool,
+        inputs: Addresses,
+        result: int,
+        saved: int,
+        scratch: int,
+        gradients: Addresses,
+        assumed: float,
+        arrays: tuple[Sequence[Array], Array, Array],
+    ) -> None:
+        if self._is_empty:
+            self._site.backend.fill(arrays[1], self._of_nothing)
+            self._site.backend.fill(arrays[2], 0)
+            return
+        values = (inputs[0], saved, scratch, scratch + self._partials, result, 0, 0, 0)
+        self._clear(stream, *values)
+        self._forward(stream, *values)
+
+    def backward(
+        self,
+        stream: Stream,
+        inputs: Addresses,
+        saved: int,
+        gradients: Addresses,
+        assumed: float,
+        upstream: int,
+        upstream_stride: int,
+        hint: int,
+        arrays: object,
+    ) -> list[Array]:
+        if self._is_empty or not gradients[0]:
+            return []
+        made = self._new_scratch()
+        scratch = self._site.backend.address(made)
+        values = (inputs[0], saved, scratch, scratch + self._partials, gradients[0])
+        for launch in (self._clear, self._backward):
+            launch(stream, *values, scratch + self._pulls, upstream, upstream_stride)
+        return [made]

@@ -1,0 +1,199 @@
+"""The launches of InfoNCE. Scaling rows to unit length, and the way back, are both the gradient of
+a formula. Between them come the products, and cross-entropy along the rows and the columns."""
+
+from __future__ import annotations
+
+from functools import cache, partial
+from math import nan
+
+from . import _checks
+from ._formula import Formula
+from ._formula_plan import FormulaPlan
+from ._grid import block_for
+from ._schedules import ceil_div
+from ._sums import Sum
+from .classification import CROSS_ENTROPY
+from .interop.blas import matrix, product, transposed
+from .interop.op import Addresses, Array, Options, Outputs, Specs, TwoPassPlan
+from .interop.site import Site
+from .interop.spec import ITEMSIZE, NUMBER, Spec, dense, offsets_of
+from .kernels_cu.device import Launch, Stream
+from .kernels_cu.sources import Program
+
+_UNIT = Formula(
+    "0.5 * scale * detach(component(1, xx, 1e-8)) * xx",
+    ("x",),
+    ("scale",),
+    (("xx", "square(x)"),),
+    header="ranking.cuh",
+)
+_BACK = Formula(
+    "scale * component(xg, xx, 1e-8)",
+    ("x", "g"),
+    ("scale",),
+    (("xg", "x * g"), ("xx", "square(x)")),
+    header="ranking.cuh",
+)
+_PER_CALL = ("logits", "labels", "losses", "result", "gradient", "upstream", "factor")
+_HEAD = 4  # values before the losses of the rows
+
+
+def _logits(query: Spec, keys: Spec, options: Options) -> Spec:
+    """Cosines fit float16, which has eight times the precision of bfloat16."""
+    dtype, (_, is_autocast) = _checks.accumulator(query, keys), options
+    if dtype == "float32" and (is_autocast or ITEMSIZE[query.dtype] + ITEMSIZE[keys.dtype] == 4):
+        dtype = "float16"
+    columns = keys.shape[0]
+    return Spec((query.shape[0], columns), ((columns + 7) // 8 * 8, 1), dtype)
+
+
+def saved_offsets(query: Spec, keys: Spec, options: Options) -> list[int]:
+    """Of the unit queries, the unit keys, the logits, and the losses."""
+    logits = _logits(query, keys, options)
+    (rows, columns), size = logits.shape, ITEMSIZE[logits.dtype]
+    return offsets_of(
+        rows * query.shape[1] * size,
+        columns * query.shape[1] * size,
+        rows * logits.strides[0] * size,
+        (_HEAD + 2 * rows) * ITEMSIZE[_checks.accumulator(query, keys)],
+    )
+
+
+def _formula(site: Site, formula: Formula, specs: Specs, dtype: str) -> FormulaPlan:
+    """With a value for each row, and the gradient of the first input alone, in `dtype`."""
+    outputs = formula.describe(specs, ("none",))
+    assert specs[0] is not None
+    gradients = (dense(specs[0].shape, dtype), *[None] * (len(specs) - 1))
+    return FormulaPlan(formula, site, specs, ("none",), outputs._replace(gradients=gradients))
+
+
+class InfoNcePlan(TwoPassPlan):
+    def __init__(self, site: Site, specs: Specs, options: Options, outputs: Outputs) -> None:
+        query, keys, scale = specs
+        assert query is not None
+        assert keys is not None
+        assert scale is not None
+        device, acc, symmetric = site.device, outputs.result.dtype, options[0]
+        logits, features = _logits(query, keys, options), query.shape[1]
+        (rows, columns), pitch, dtype = logits.shape, logits.strides[0], logits.dtype
+        one_scale = scale if scale is NUMBER else scale._replace(shape=(), strides=())
+        self._site, self._saved = site, saved_offsets(query, keys, options)
+
+        self._units = [_formula(site, _UNIT, s, dtype) for s in ((query, one_scale), (keys, None))]
+        queries_at, keys_at = (matrix(n, features, dtype) for n in (rows, columns))
+        logits_at = matrix(rows, columns, dtype, pitch)
+        self._multiply = product(site, logits_at, queries_at, transposed(keys_at))
+
+        # For each direction: the plan, and where its losses, its saved state and its scratch go.
+        self._directions = []
+        labels, of_entropy = dense((rows,), "int32"), (-100, "none", 0.0, None, 0.0, 1, "deferred")
+        room = 0
+        for number, view in enumerate([logits, Spec((rows, rows), (1, pitch), dtype)]):
+            if rows and number <= symmetric:
+                described = CROSS_ENTROPY.describe((view, labels, None, None), of_entropy)
+                plan = CROSS_ENTROPY.plan(site, (view, labels, None, None), of_entropy, described)
+                _, scratch, end = offsets_of(described.saved_bytes, plan.scratch_bytes)
+                self._directions.append((plan, (_HEAD + number * rows) * ITEMSIZE[acc], scratch))
+                room = max(room, end)
+        _, self._spare, self.scratch_bytes = offsets_of(4 * rows, max(room, 8 * columns))
+
+        threads = min(256, device.limits.max_threads_per_block)
+        packs = max(pitch * ITEMSIZE[dtype] // 16, 1)
+        most_blocks = min(8 * device.limits.multiprocessors, device.limits.max_grid[0])
+        blocks = min(max(ceil_div(packs * ceil_div(rows, 4), threads), 1), most_blocks)
+        fixed = {"queries": rows, "keys": columns, "pitch": pitch, "column_start": _HEAD + rows}
+        fixed["pack_lanes"] = min(packs, blocks * threads)
+        program = Program(
+            "info_nce.cu", (("Logit", dtype), ("Acc", acc), ("kSymmetric", symmetric))
+        )
+
+        def launcher(name: str, blocks: int, threads: int) -> Launch:
+            kernel = device.kernel(program, name)
+            return kernel.launcher(kernel.arguments.bind(fixed, _PER_CALL), blocks, threads)
+
+        self._count_up = launcher("count_up", min(rows // threads + 1, most_blocks), threads)
+        self._take_mean = launcher("take_mean", 1, block_for(device, rows))
+        self._differentiate = launcher("differentiate", blocks, threads)
+
+        # Backward's own memory: the logits' gradient, a factor, a value for each query, and the
+        # gradient of the unit vectors of one side at a time.
+        size = ITEMSIZE[acc]
+        self._own = offsets_of(
+            rows * pitch * ITEMSIZE[dtype], size, rows * size, columns * features * size
+        )
+        self._new_own = site.allocator(dense((self._own[-1],), "uint8"))
+        self._products = [
+            product(site, matrix(rows, features, acc), logits_at, keys_at),
+            product(site, matrix(columns, features, acc), transposed(logits_at), queries_at),
+        ]
+
+        def back(x: Spec, scale: Spec | None) -> FormulaPlan:
+            return _formula(site, _BACK, (x, dense(x.shape, acc), scale), x.dtype)
+
+        # Planned when they are first needed.
+        self._backs = [cache(partial(back, query, one_scale)), cache(partial(back, keys, None))]
+        self._scale_terms = cache(partial(back, query, dense((), acc)))
+        self._scale_sum = cache(partial(Sum, site, dense((rows,), acc), dense((), scale.dtype)))
+
+    def forward(
+        self,
+        stream: Stream,
+        capturing: bool,
+        inputs: Addresses,
+        result: int,
+        saved: int,
+        scratch: int,
+        gradients: Addresses,
+        assumed: float,
+        arrays: object,
+    ) -> None:
+        query, keys, scale = inputs
+        queries_at, keys_at, logits, losses, _ = (saved + offset for offset in self._saved)
+        spare = scratch + self._spare
+        self._units[0].forward(stream, False, (query, scale), spare, 0, 0, (queries_at, 0), 1, None)
+        self._units[1].forward(stream, False, (keys, 0), spare, 0, 0, (keys_at, 0), 1, None)
+        self._multiply(stream, logits, queries_at, keys_at)
+        values = (logits, scratch, losses, result, 0, 0, 0)
+        self._count_up(stream, *values)
+        given, none = (logits, scratch, 0, 0), (0, 0, 0, 0)
+        for plan, to, its_scratch in self._directions:
+            plan.forward(
+                stream, capturing, given, losses + to, spare, spare + its_scratch, none, nan, None
+            )
+        self._take_mean(stream, *values)
+
+    def backward(
+        self,
+        stream: Stream,
+        inputs: Addresses,
+        saved: int,
+        gradients: Addresses,
+        assumed: float,
+        upstream: int,
+        upstream_stride: int,
+        hint: int,
+        arrays: object,
+    ) -> list[Array]:
+        (query, keys, scale), (to_query, to_keys, to_scale) = inputs, gradients
+        queries_at, keys_at, logits, losses, _ = (saved + offset for offset in self._saved)
+        made = [self._new_own()]
+        own = self._site.backend.address(made[0])
+        slopes, factor, terms, g, _ = (own + offset for offset in self._own)
+        self._differentiate(stream, logits, 0, losses, 0, slopes, upstream, factor)
+        if to_query or to_scale:
+            self._products[0](stream, g, slopes, keys_at)
+        if to_query:
+            self._backs[0]().backward(
+                stream, (query, g, scale), 0, (to_query, 0, 0), nan, factor, 0, 0, None
+            )
+        if to_scale:
+            self._scale_terms().forward(
+                stream, False, (query, g, factor), terms, 0, 0, (0, 0, 0), nan, None
+            )
+            made += self._scale_sum()(stream, terms, to_scale)
+        if to_keys:
+            self._products[1](stream, g, slopes, queries_at)
+            self._backs[1]().backward(
+                stream, (keys, g, 0), 0, (to_keys, 0, 0), nan, factor, 0, 0, None
+            )
+        return made

@@ -1,0 +1,36 @@
+"""The ops as torch modules."""
+
+try:
+    import torch  # noqa: F401
+except ImportError as error:
+    raise ImportError("cupy_losses.nn needs torch: install the extra `torch`") from error
+
+from .layers import GlobalContrast, Linear
+from .losses import BCEWithLogitsLoss, CrossEntropyLoss, HuberLoss, L1Loss, MSELoss, SmoothL1Loss
+from .ranking import (
+    CosineEmbeddingLoss,
+    CosineHingeLoss,
+    CosineSimilarity,
+    InfoNCELoss,
+    MarginRankingLoss,
+    RankingMetrics,
+    TripletMarginLoss,
+)
+
+__all__ = [
+    "BCEWithLogitsLoss",
+    "CosineEmbeddingLoss",
+    "CosineHingeLoss",
+    "CosineSimilarity",
+    "CrossEntropyLoss",
+    "GlobalContrast",
+    "HuberLoss",
+    "InfoNCELoss",
+    "L1Loss",
+    "Linear",
+    "MSELoss",
+    "MarginRankingLoss",
+    "RankingMetrics",
+    "SmoothL1Loss",
+    "TripletMarginLoss",
+]
