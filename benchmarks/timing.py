@@ -11,9 +11,20 @@ from cupy_losses.diagnostics import compare
 Step = Callable[[], object]
 
 
-def microseconds(*steps: Step) -> list[float]:
+def microseconds(*steps: Step, least_calls: int = 40) -> list[float]:
     """For each step, the median of 5 batches of queued calls, so that host cost counts."""
-    return [1e6 * timing.median for timing in compare(steps, seconds=0.15, least_calls=40)]
+    return [1e6 * timing.median for timing in compare(steps, seconds=0.15, least_calls=least_calls)]
+
+
+def graphed(step: Step) -> Step:
+    """The step as the replay of a CUDA graph."""
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        side.wait_stream(torch.cuda.default_stream())
+        step()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
+        step()
+    return lambda: (graph.replay(), step)  # the step owns the tensors that the graph reads
 
 
 def peak_mib(step: Step) -> float:

@@ -31,6 +31,7 @@ from .ranking import (
     margin_ranking_loss,
     triplet_margin_loss,
 )
+from .recurrent import gru, lstm, rnn
 
 __version__ = "0.1.0"
 
@@ -50,15 +51,18 @@ __all__ = [
     "define_op",
     "device_limits",
     "global_contrast",
+    "gru",
     "huber_loss",
     "info_nce_loss",
     "l1_loss",
     "linear",
+    "lstm",
     "margin_ranking_loss",
     "mse_loss",
     "pointwise_loss",
     "raise_pending_errors",
     "ranking_metrics",
+    "rnn",
     "rowwise_loss",
     "smooth_l1_loss",
     "triplet_margin_loss",

@@ -3,24 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache, partial
 from math import gcd, nan
 from typing import NamedTuple
 
+from ._formula import Formula
+from ._formula_plan import first_gradient_plan
 from ._positions import Axis, axes_of, encode
 from ._schedules import ceil_div, power_of_two, resident_blocks
 from .interop.op import Addresses, Array, Options, Outputs, Specs, TwoPassPlan
 from .interop.site import Site
-from .interop.spec import ITEMSIZE, Spec, count, dense, memory_order
+from .interop.spec import ITEMSIZE, NUMBER, Spec, count, dense, memory_order
 from .kernels_cu.arguments import Value
 from .kernels_cu.device import Launch, Stream
 from .kernels_cu.sources import Program
 
-_THREADS, _REGISTERS = 256, 80
+_THREADS, _REGISTERS = 256, 128
 _LOADS = 8  # that a thread has in flight
 _TASK_BYTES = 64 * 1024
+_WINDOW = 1
+_CACHED_BYTES = 18 * 2**20  # how much L2 holds on to while other data streams through it
 # How far the second step trails the first, beyond the sums that it needs. With less it would wait
 # for them, and with more its data would have left L2.
 _SLACK_BYTES = 8 * 2**20
+
+# Backward needs one plane at a time. Where that fits on the chip, the row schedule reads it once,
+# as the gradient of this sum of g[p] * (x[p] - x[q])^2. It is the same for any centre.
+_PLANE = Formula(
+    "pixels * gdd - 2 * gd * d + total * dd",
+    ("x", "g"),
+    ("centre", "pixels"),
+    (
+        *(("d", "x - centre"), ("dd", "square(x - centre)"), ("total", "g")),
+        *(("gd", "g * (x - centre)"), ("gdd", "g * square(x - centre)")),
+    ),
+    labels=("centre",),
+)
 
 _PER_CALL = (
     *("input", "centres", "counters", "partials", "output"),
@@ -54,7 +72,7 @@ def _tile(x: Spec, axes: list[Axis], is_planar: bool) -> _Tile:
     loads = _LOADS // 2 if width == 8 else _LOADS * 2 if width * size < 8 else _LOADS
     # Channels that a thread takes together share its loads of the upstream gradient.
     channel_loads = min(channels.size, 4) if is_planar else 1
-    return _Tile(is_planar, width, min(loads // channel_loads, _LOADS), channel_loads)
+    return _Tile(is_planar, width, min(loads // channel_loads, _LOADS, 8), channel_loads)
 
 
 def _lanes(threads: int, tile: _Tile, pixels: int, channels: int, most_inner: int) -> list[int]:
@@ -77,6 +95,7 @@ class ContrastPlan(TwoPassPlan):
         if self._is_empty:
             return
 
+        self._pixels, self._scale = float(pixels), 1 / (channels * pixels) if normalize else 1.0
         limits, acc = site.device.limits, outputs.result.dtype
         axes = axes_of(x.shape, [dim for dim in memory_order(x) if dim > 1], [x])
         tile = _tile(x, axes, is_planar=gradient.strides[1] == pixels)
@@ -118,13 +137,16 @@ class ContrastPlan(TwoPassPlan):
             "parts": parts,
             "groups_per_image": groups_per_image,
             "groups": groups,
-            "scale": 1 / (channels * pixels) if normalize else 1.0,
+            "scale": self._scale,
         }
 
         def launcher(name: str, blocks: int, lag: int = 0) -> Launch:
             kernel = site.device.kernel(program, name)
             blocks = min(blocks, limits.multiprocessors * resident, limits.max_grid[0])
-            packer = kernel.arguments.bind({**fixed, "lag": lag}, _PER_CALL)
+            cached = (
+                16 * _CACHED_BYTES // ((lag + _WINDOW * blocks // 2) * rounds * round_bytes or 1)
+            )
+            packer = kernel.arguments.bind({**fixed, "lag": lag, "cached": cached}, _PER_CALL)
             return kernel.launcher(packer, blocks, threads)
 
         tasks, slack = groups * parts, _SLACK_BYTES // (rounds * round_bytes)
@@ -139,6 +161,19 @@ class ContrastPlan(TwoPassPlan):
         self.scratch_bytes = self._pulls
         scratch = dense((self._pulls + 2 * ITEMSIZE[acc] * images * channels,), "uint8")
         self._new_scratch = site.allocator(scratch)
+
+        self._by_planes = None
+        fits = (
+            pixels * (ITEMSIZE[x.dtype] + ITEMSIZE[acc])
+            <= limits.max_cluster * limits.shared_per_block
+        )
+        if tile.is_planar and len(axes) == 1 and fits:
+            planes = x._replace(
+                shape=(images, channels, pixels), strides=(*x.strides[:2], *axes[0].strides)
+            )
+            centres = Spec((images, channels, 1), (3 * channels, 3, 0), acc)
+            variables = planes, dense((images, 1, pixels), acc), centres, NUMBER
+            self._by_planes = cache(partial(first_gradient_plan, site, _PLANE, variables, x.dtype))
 
     def forward(
         self,
@@ -176,6 +211,12 @@ class ContrastPlan(TwoPassPlan):
             return []
         made = self._new_scratch()
         scratch = self._site.backend.address(made)
+        if self._by_planes and upstream_stride and not upstream % 16:
+            variables, to = (inputs[0], upstream, saved, self._pixels), (gradients[0], 0, 0, 0)
+            self._by_planes().forward(
+                stream, False, variables, scratch, 0, 0, to, self._scale, None
+            )
+            return [made]
         values = (inputs[0], saved, scratch, scratch + self._partials, gradients[0])
         for launch in (self._clear, self._backward):
             launch(stream, *values, scratch + self._pulls, upstream, upstream_stride)

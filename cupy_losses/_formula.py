@@ -40,6 +40,7 @@ class Formula:
     sums: tuple[tuple[str, str], ...] = ()
     mean_over: str | None = None  # a param whose sum, if it is given, is the mean's denominator
     header: str = "formula.cuh"  # or one that includes it, and adds functions
+    in_c_order: bool = False  # the result and the gradients, whatever the inputs' layout
     # For sums only:
     labels: tuple[str, ...] = ()  # params with a value for each row, which broadcast with the rows
     norms: bool = False  # each sum is instead the p-norm of its terms, with p the last param
@@ -98,7 +99,7 @@ class Formula:
             _check_param(name, arrays[name], () if self.sums else shape)
 
         # Follow the layout of the first input that is not broadcast.
-        full = [spec for spec in inputs.values() if spec.shape == shape]
+        full = [spec for spec in inputs.values() if spec.shape == shape and not self.in_c_order]
         order = memory_order(full[0]) if full else list(range(len(shape)))
         if self.sums:
             if not shape or shape[-1] > MAX_ROW_LENGTH:

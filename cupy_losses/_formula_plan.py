@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable
+from dataclasses import replace
 from functools import cache, partial
 from math import inf, isnan
 
@@ -91,10 +92,12 @@ def _rows(
         ITEMSIZE[accumulator],
         len(formula.sums) * (3 if formula.norms else 1),
     )
-    is_along = order[-1] == len(shape) - 1
-    schedule = (_schedules.choose_rows if is_along else _schedules.choose_rows_across)(
-        layout, limits
-    )
+    if formula.hardest:
+        schedule = _schedules.choose_rows_at_once(layout, limits)
+    elif order[-1] == len(shape) - 1:
+        schedule = _schedules.choose_rows(layout, limits)
+    else:
+        schedule = _schedules.choose_rows_across(layout, limits)
     fields: dict[str, Value] = {
         "column_stride": [spec.strides[-1] for spec in operands],
         "candidates": encode(candidates)[2:],
@@ -236,3 +239,13 @@ class FormulaPlan:
         for index in summed:
             made += self._summers[index][1]()(stream, to[index], gradients[index])
         return made
+
+
+def first_gradient_plan(site: Site, formula: Formula, specs: Specs, dtype: str) -> FormulaPlan:
+    """For use inside another op: unreduced, and with only the first input's gradient, which is of
+    `dtype` and in C order."""
+    formula = replace(formula, in_c_order=True)
+    outputs = formula.describe(specs, ("none",))
+    assert outputs.gradients[0] is not None
+    gradients = (outputs.gradients[0]._replace(dtype=dtype), *[None] * (len(specs) - 1))
+    return FormulaPlan(formula, site, specs, ("none",), outputs._replace(gradients=gradients))

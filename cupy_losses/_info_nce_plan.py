@@ -8,12 +8,12 @@ from math import nan
 
 from . import _checks
 from ._formula import Formula
-from ._formula_plan import FormulaPlan
+from ._formula_plan import FormulaPlan, first_gradient_plan
 from ._grid import block_for
 from ._schedules import ceil_div
 from ._sums import Sum
 from .classification import CROSS_ENTROPY
-from .interop.blas import matrix, product, transposed
+from .interop.blas import Product, matrix, transposed
 from .interop.op import Addresses, Array, Options, Outputs, Specs, TwoPassPlan
 from .interop.site import Site
 from .interop.spec import ITEMSIZE, NUMBER, Spec, dense, offsets_of
@@ -59,14 +59,6 @@ def saved_offsets(query: Spec, keys: Spec, options: Options) -> list[int]:
     )
 
 
-def _formula(site: Site, formula: Formula, specs: Specs, dtype: str) -> FormulaPlan:
-    """With a value for each row, and the gradient of the first input alone, in `dtype`."""
-    outputs = formula.describe(specs, ("none",))
-    assert specs[0] is not None
-    gradients = (dense(specs[0].shape, dtype), *[None] * (len(specs) - 1))
-    return FormulaPlan(formula, site, specs, ("none",), outputs._replace(gradients=gradients))
-
-
 class InfoNcePlan(TwoPassPlan):
     def __init__(self, site: Site, specs: Specs, options: Options, outputs: Outputs) -> None:
         query, keys, scale = specs
@@ -79,10 +71,12 @@ class InfoNcePlan(TwoPassPlan):
         one_scale = scale if scale is NUMBER else scale._replace(shape=(), strides=())
         self._site, self._saved = site, saved_offsets(query, keys, options)
 
-        self._units = [_formula(site, _UNIT, s, dtype) for s in ((query, one_scale), (keys, None))]
+        self._units = [
+            first_gradient_plan(site, _UNIT, s, dtype) for s in ((query, one_scale), (keys, None))
+        ]
         queries_at, keys_at = (matrix(n, features, dtype) for n in (rows, columns))
         logits_at = matrix(rows, columns, dtype, pitch)
-        self._multiply = product(site, logits_at, queries_at, transposed(keys_at))
+        self._multiply = Product(site, logits_at, queries_at, transposed(keys_at))
 
         # For each direction: the plan, and where its losses, its saved state and its scratch go.
         self._directions = []
@@ -123,12 +117,12 @@ class InfoNcePlan(TwoPassPlan):
         )
         self._new_own = site.allocator(dense((self._own[-1],), "uint8"))
         self._products = [
-            product(site, matrix(rows, features, acc), logits_at, keys_at),
-            product(site, matrix(columns, features, acc), transposed(logits_at), queries_at),
+            Product(site, matrix(rows, features, acc), logits_at, keys_at),
+            Product(site, matrix(columns, features, acc), transposed(logits_at), queries_at),
         ]
 
         def back(x: Spec, scale: Spec | None) -> FormulaPlan:
-            return _formula(site, _BACK, (x, dense(x.shape, acc), scale), x.dtype)
+            return first_gradient_plan(site, _BACK, (x, dense(x.shape, acc), scale), x.dtype)
 
         # Planned when they are first needed.
         self._backs = [cache(partial(back, query, one_scale)), cache(partial(back, keys, None))]

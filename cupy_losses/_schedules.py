@@ -94,6 +94,12 @@ def resident_blocks(limits: DeviceLimits, threads: int, registers: int) -> int:
     return min(max(fit // threads, 1), 16)
 
 
+def shared_room(limits: DeviceLimits, resident: int, for_cache: int) -> int:
+    """The bytes of shared memory that each of so many blocks on a multiprocessor can have."""
+    share = (limits.shared_per_multiprocessor - for_cache) // resident
+    return min(share, limits.shared_per_block) - _RESERVED_SHARED
+
+
 def _is_aligned(operand: Operand, width: int, strides: list[int]) -> bool:
     """Whether runs of `width` elements, `strides` apart, start on the boundary of their access."""
     access = min(width * operand.itemsize, _PIECE)
@@ -148,6 +154,16 @@ def choose_rows(layout: Layout, limits: DeviceLimits) -> Schedule:
     return schedule
 
 
+def choose_rows_at_once(layout: Layout, limits: DeviceLimits) -> Schedule:
+    """For many rows in turn, each of which waits for its loads: one round, if registers allow."""
+    pieces = max(layout.classes // _width(layout), 1)
+    group = max(power_of_two(ceil_div(pieces, 4)), 2)
+    if group > min(512, limits.max_threads_per_block) or layout.accumulator_bytes == 8:
+        return choose_rows(layout, limits)
+    threads, held = group if group > 32 else 64, ceil_div(pieces, group)
+    return rows(layout, limits, threads, group, held, 96 if held > 3 else 80)
+
+
 def choose_rows_across(layout: Layout, limits: DeviceLimits) -> Schedule:
     """For rows that run across planes."""
     pieces, threads = layout.classes // _width(layout), min(256, limits.max_threads_per_block)
@@ -169,8 +185,7 @@ def rows(
     resident = resident_blocks(limits, threads, registers)
     slots = ceil_div(layout.classes // _width(layout), group)
     slot_bytes = threads * _width(layout) * layout.element_bytes
-    per_block = (limits.shared_per_multiprocessor - _KEPT_FOR_L1) // resident - _RESERVED_SHARED
-    room = min(per_block, limits.shared_per_block - _RESERVED_SHARED) - exchange
+    room = shared_room(limits, resident, _KEPT_FOR_L1) - exchange
     on_chip = max(min(slots - held, room // slot_bytes), 0)
     return Schedule(
         "rows",

@@ -21,7 +21,8 @@ from .torch_backend import TORCH
 def apply(call: Call) -> Array:
     op, inputs, options, _ = call
     if _transforms_are_active():
-        return _Transformable.apply(_Template(op, inputs, options), *inputs)[0]
+        *results, _ = _Transformable.apply(_Template(op, inputs, options), *inputs)
+        return one_or_several(results)
     if _len_torch_dispatch_stack() or _is_tracing():  # a tracer or fake mode must see an operator
         from . import compiled
 
@@ -31,6 +32,10 @@ def apply(call: Call) -> Array:
         return _apply_eager(call, *inputs)
     runner, inputs, addresses = prepare(TORCH, call)
     return runner.forward(inputs, addresses)[0]
+
+
+def one_or_several(arrays: Sequence[Array]) -> Array:
+    return arrays[0] if len(arrays) == 1 else tuple(arrays)
 
 
 @cache
@@ -87,12 +92,14 @@ class _Eager(torch.autograd.Function):
         # which a gradient held until backward would undo.
         stays = _saved_tensor_hooks(True) is None
         result, state, pending = runner.forward(inputs, addresses, wanted if stays else ())
+        if runner.several:
+            ctx.set_materialize_grads(False)
         ctx.link = runner, addresses, wanted, pending, stays
         ctx.save_for_backward(state, *(_without_numbers(given) if runner.has_numbers else given))
         return result
 
     @staticmethod
-    def backward(ctx: Any, upstream: Array) -> Any:
+    def backward(ctx: Any, *upstreams: Array) -> Any:
         runner, addresses, wanted, pending, stays = ctx.link
         if not pending:
             runner.check_repeatable(wanted)
@@ -101,6 +108,7 @@ class _Eager(torch.autograd.Function):
             stays = stays and tensors[index].data_ptr() == addresses[index]
         is_recorded = is_grad_enabled() or _transforms_are_active()
         if stays and not is_recorded:
+            upstream: Any = upstreams if runner.several else upstreams[0]
             stride = 0  # autograd has checked the shape, the type and the device
             if not runner.is_scalar or upstream.is_neg() or not upstream.data_ptr():
                 upstream, stride = runner.adopt_upstream(upstream)
@@ -111,7 +119,7 @@ class _Eager(torch.autograd.Function):
         pending.clear()
         template = _Template(runner.op, addresses, runner.options, runner.overwrites)
         gradients = _Gradient.apply if is_recorded else _Gradient.forward
-        return None, *gradients(template, wanted, state, upstream, *tensors)
+        return None, *gradients(template, wanted, len(upstreams), state, *upstreams, *tensors)
 
 
 # Function.apply only adds checks for torch.func, which `apply` above has made.
@@ -138,18 +146,22 @@ class _Transformable(_Looped):
     @staticmethod
     def forward(template: _Template, *given: Array) -> tuple[Array, ...]:
         runner, inputs, addresses = template.prepare(given)
-        return runner.forward(inputs, addresses)[:2]
+        result, state, _ = runner.forward(inputs, addresses)
+        return (*result, state) if runner.several else (result, state)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Array, ...]) -> None:
         ctx.template, *given = inputs
-        ctx.save_for_backward(output[1], *_without_numbers(given))
+        ctx.save_for_backward(output[-1], *_without_numbers(given))
 
     @staticmethod
-    def backward(ctx: Any, upstream: Array, _: Array) -> Any:
+    def backward(ctx: Any, *upstreams: Array) -> Any:
         state, *tensors = ctx.saved_tensors
         wanted = wanted_inputs(ctx.needs_input_grad[1:])
-        return None, *_Gradient.apply(ctx.template, wanted, state, upstream, *tensors)
+        upstreams = upstreams[:-1]  # the last is the state's
+        return None, *_Gradient.apply(
+            ctx.template, wanted, len(upstreams), state, *upstreams, *tensors
+        )
 
 
 class _Gradient(_Looped):
@@ -161,11 +173,12 @@ class _Gradient(_Looped):
 
     @staticmethod
     def forward(
-        template: _Template, wanted: Wanted, state: Array, upstream: Array, *tensors: Array
+        template: _Template, wanted: Wanted, results: int, state: Array, *arrays: Array
     ) -> tuple[Array, ...]:
-        runner, inputs, addresses = template.prepare(tensors)
+        """`arrays` are an upstream gradient for each of the `results`, then the inputs."""
+        runner, inputs, addresses = template.prepare(arrays[results:])
         check_differentiable(runner.op, runner.differentiable, wanted)
-        upstream, stride = runner.adopt_upstream(upstream)
+        upstream, stride = runner.adopt_upstream(one_or_several(arrays[:results]))
         if state.data_ptr() % 16:  # a row of a stack, under vmap
             state = state.clone()
         return tuple(runner.backward(inputs, addresses, state, upstream, stride, wanted, []))

@@ -81,6 +81,10 @@ class Backend(ABC):
         """The library's cuBLAS handle for this thread and the current device, set to `stream`."""
         raise NotImplementedError("only GPU arrays have one")
 
+    def recurrent_tf32(self) -> bool:
+        """Whether the library's user lets recurrent layers round float32 products to TF32."""
+        return False
+
     def is_writable(self, given: Array, adopted: Array) -> bool:
         """Whether writing to the adopted array is allowed, and reaches the one that was given."""
         return given is adopted

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -19,11 +19,9 @@ from .backend import HOST
 from .site import Site
 from .spec import ITEMSIZE, Spec, byte_range
 
-Product = Callable[[Stream, int, int, int], None]  # takes the addresses of out, left and right
-
 _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
-_DEFAULT_ALGORITHM, _DEFAULT_MATH = -1, 0
+_ANY_ALGORITHM, _DEFAULT_MATH = -1, 0
 
 
 def matrix(
@@ -38,45 +36,55 @@ def transposed(spec: Spec) -> Spec:
     return Spec((stack, columns, rows), (apart, along, down), spec.dtype)
 
 
-def product(
-    site: Site, out: Spec, left: Spec, right: Spec, *, add: bool = False, tf32: bool | None = None
-) -> Product:
-    """out = left @ right, or with `add`, out += that. Each spec is a `matrix`, and `left` and
-    `right` may be `transposed`. With `tf32` None, float32 follows the library's own setting."""
-    if 0 in out.shape:
-        return lambda *_: None
-    if site.place == HOST:
-        return _on_the_host(out, left, right, add)
+class Product:
+    """out = left @ right. Each spec is a `matrix`, and `left` and `right` may be `transposed`.
 
-    cublas, get_handle = _cublas(), site.backend.blas_handle
-    is_double, i32, i64 = out.dtype == "float64", ctypes.c_int, ctypes.c_int64
-    scalar = ctypes.c_double if is_double else ctypes.c_float
-    compute = _COMPUTE_TF32 if tf32 and left.dtype == "float32" else _COMPUTE_32F
+    `tf32` is asked at each call. Without it, float32 follows the handle's own setting.
+    """
 
-    def operand(spec: Spec) -> tuple[object, tuple[object, ...]]:
-        apart, down, along = spec.strides
-        is_plain = along == 1 and down >= spec.shape[2]
-        layout = i32(_DATA_TYPES[spec.dtype]), i64(down if is_plain else along), i64(apart)
-        return i32(not is_plain), layout
+    def __init__(
+        self, site: Site, out: Spec, left: Spec, right: Spec, tf32: Callable[[], bool] | None = None
+    ) -> None:
+        self._specs, self._get_handle = (out, left, right), site.backend.blas_handle
+        self._on_gpu = site.place != HOST and 0 not in out.shape
+        self._tf32 = tf32 if left.dtype == "float32" else None
+        is_double, i32, i64 = out.dtype == "float64", ctypes.c_int, ctypes.c_int64
+        scalar = ctypes.c_double if is_double else ctypes.c_float
 
-    # cuBLAS counts by columns, so it is asked for out.T = right.T @ left.T.
-    (flip_a, a), (flip_b, b), (_, c) = map(operand, (right, left, out))
-    stack, rows, columns = out.shape
-    head = flip_a, flip_b, i64(columns), i64(rows), i64(left.shape[2]), ctypes.pointer(scalar(1))
-    beta = ctypes.pointer(scalar(add))
-    tail = i64(stack), i32(_COMPUTE_64F if is_double else compute), i32(_DEFAULT_ALGORITHM)
-    gemm, at = cublas.cublasGemmStridedBatchedEx_64, ctypes.c_void_p
+        def operand(spec: Spec) -> tuple[object, tuple[object, ...]]:
+            apart, down, along = spec.strides
+            is_plain = along == 1 and down >= spec.shape[2]
+            layout = _DATA_TYPES[spec.dtype], i64(down if is_plain else along), i64(apart)
+            return i32(not is_plain), layout
 
-    def multiply(stream: Stream, to: int, first: int, second: int) -> None:
-        handle = at(get_handle(stream))
-        if tf32 is False:
+        # cuBLAS counts by columns, so it is asked for out.T = right.T @ left.T.
+        (flip_a, a), (flip_b, b), (_, c) = map(operand, (right, left, out))
+        stack, rows, columns = out.shape
+        sizes, one, zero = (columns, rows, left.shape[2]), scalar(1), scalar(0)
+        head = flip_a, flip_b, *map(i64, sizes), ctypes.byref(one)
+        self._between = head, a, (*b, ctypes.byref(zero)), (*c, i64(stack))
+        self._compute = _COMPUTE_64F if is_double else _COMPUTE_32F
+
+    def __call__(self, stream: Stream, out: int, left: int, right: int) -> None:
+        self.bound(stream, out, left, right)()
+
+    def bound(self, stream: Stream, out: int, left: int, right: int) -> Callable[[], None]:
+        """The product of these addresses, to be repeated until the handle is used for another."""
+        if not self._on_gpu:
+            return partial(_on_the_host, *map(_view, self._specs, (out, left, right)))
+        cublas, at, compute = _cublas(), ctypes.c_void_p, self._compute
+        handle, (head, a, b, c) = at(self._get_handle(stream)), self._between
+        if self._tf32 and self._tf32():
+            compute = _COMPUTE_TF32
+        elif self._tf32:
             cublas.cublasSetMathMode(handle, _DEFAULT_MATH)  # torch sets its own before each use
-        if status := gemm(handle, *head, at(second), *a, at(first), *b, beta, at(to), *c, *tail):
-            raise RuntimeError(
-                f"cuBLAS gave status {status} for {left.shape} @ {right.shape} in {left.dtype}"
-            )
+        values = handle, *head, at(right), *a, at(left), *b, at(out), *c, compute, _ANY_ALGORITHM
 
-    return multiply
+        def multiply() -> None:
+            if status := cublas.cublasGemmStridedBatchedEx_64(*values):
+                raise RuntimeError(f"cuBLAS gave status {status} for a product of {self._specs}")
+
+        return multiply
 
 
 @cache
@@ -106,16 +114,10 @@ def _widened(view: NDArray[Any]) -> NDArray[Any]:
     return view.astype(np.promote_types(view.dtype, np.float32), copy=False)
 
 
-def _on_the_host(out: Spec, left: Spec, right: Spec, add: bool) -> Product:
-    def multiply(_: Stream, to: int, first: int, second: int) -> None:
-        view = _view(out, to)
-        with np.errstate(all="ignore"):  # NaN and overflow propagate quietly, as on the GPU
-            values = _widened(_view(left, first)) @ _widened(_view(right, second))
-            if add:
-                values += _widened(view)
-            if view.dtype == np.uint16:  # rounds to the nearest even
-                bits = values.view(np.uint32)
-                values = np.where(np.isnan(values), 0x7FFF, bits + 0x7FFF + (bits >> 16 & 1) >> 16)
-            view[...] = values
-
-    return multiply
+def _on_the_host(out: NDArray[Any], left: NDArray[Any], right: NDArray[Any]) -> None:
+    with np.errstate(all="ignore"):  # NaN and overflow propagate quietly, as on the GPU
+        values = _widened(left) @ _widened(right)
+        if out.dtype == np.uint16:  # rounds to the nearest even
+            bits = values.view(np.uint32)
+            values = np.where(np.isnan(values), 0x7FFF, bits + 0x7FFF + (bits >> 16 & 1) >> 16)
+        out[...] = values

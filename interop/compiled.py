@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from .autograd import check_differentiable, refuse_second_derivative, wanted_inputs
+from .autograd import check_differentiable, one_or_several, refuse_second_derivative, wanted_inputs
 from .op import OPS, Array, Call, Outputs
 from .prepare import check_not_an_array, prepare
 from .spec import Spec
@@ -23,9 +23,9 @@ from .torch_backend import TORCH, spec_of
 
 _library = torch.library.Library("cupy_losses", "DEF")
 for _schema in (
-    "call(str op, Tensor[] tensors) -> Tensor",
-    "forward(str op, Tensor[] tensors) -> (Tensor result, Tensor state)",
-    "backward(str op, Tensor[] tensors, Tensor state, Tensor upstream, int[] wanted) -> Tensor[]",
+    "call(str op, Tensor[] tensors) -> Tensor[]",
+    "forward(str op, Tensor[] tensors) -> Tensor[]",  # the results, then the saved state
+    "backward(str op, Tensor[] tensors, Tensor state, Tensor[] upstream, int[] wanted) -> Tensor[]",
 ):
     _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
 operators = torch.ops.cupy_losses
@@ -46,7 +46,8 @@ def apply(call: Call) -> Array:
             continue
         given.append(index)
     options = tuple(guard_scalar(v) if isinstance(v, int | float) else v for v in options)
-    return operators.call(_encode(op.name + op.identity, tuple(given), op.check(options)), tensors)
+    text = _encode(op.name + op.identity, tuple(given), op.check(options))
+    return one_or_several(operators.call(text, tensors))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -77,29 +78,30 @@ def _fake(like: Tensor, spec: Spec | None) -> Tensor:
     return like.new_empty_strided(spec.shape, spec.strides, dtype=getattr(torch, spec.dtype))
 
 
-def _forward(op: str, tensors: list[Tensor]) -> tuple[Tensor, Tensor]:
+def _forward(op: str, tensors: list[Tensor]) -> list[Tensor]:
     runner, inputs, addresses = prepare(TORCH, _decode(op, tensors)[0])
     result, state, _ = runner.forward(inputs, addresses)
-    return result, state.resize_(runner.outputs.saved_bytes)  # without the scratch
+    state.resize_(runner.outputs.saved_bytes)  # without the scratch
+    return [*result, state] if runner.several else [result, state]
 
 
 def _backward(
-    op: str, tensors: list[Tensor], state: Tensor, upstream: Tensor, wanted: list[int]
+    op: str, tensors: list[Tensor], state: Tensor, upstream: list[Tensor], wanted: list[int]
 ) -> list[Array]:
     runner, inputs, addresses = prepare(TORCH, _decode(op, tensors)[0])
-    upstream, stride = runner.adopt_upstream(upstream)
-    gradients = runner.backward(inputs, addresses, state, upstream, stride, wanted, [])
+    given, stride = runner.adopt_upstream(one_or_several(upstream))
+    gradients = runner.backward(inputs, addresses, state, given, stride, wanted, [])
     return [gradients[index] for index in wanted]
 
 
-def _fake_forward(op: str, tensors: list[Tensor]) -> tuple[Tensor, Tensor]:
+def _fake_forward(op: str, tensors: list[Tensor]) -> list[Tensor]:
     outputs = _describe(_decode(op, tensors)[0])
     state = tensors[0].new_empty((outputs.saved_bytes,), dtype=torch.uint8)
-    return _fake(tensors[0], outputs.result), state
+    return [*(_fake(tensors[0], spec) for spec in (outputs.result, *outputs.more)), state]
 
 
 def _fake_backward(
-    op: str, tensors: list[Tensor], state: Tensor, upstream: Tensor, wanted: list[int]
+    op: str, tensors: list[Tensor], state: Tensor, upstream: list[Tensor], wanted: list[int]
 ) -> list[Tensor]:
     gradients = _describe(_decode(op, tensors)[0]).gradients
     return [_fake(tensors[0], gradients[index]) for index in wanted]
@@ -108,33 +110,34 @@ def _fake_backward(
 class _Call(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: str, *tensors: Tensor) -> Array:
-        result, state = operators.forward.default(op, tensors)
+        *results, state = operators.forward.default(op, tensors)
         ctx.op = op
         ctx.save_for_backward(state, *tensors)
-        return result
+        return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:
+    def backward(ctx: Any, *upstreams: Tensor) -> Any:
         state, *tensors = ctx.saved_tensors
         call, given = _decode(ctx.op, tensors)
         wanted = [given[index] for index in wanted_inputs(ctx.needs_input_grad[1:])]
         differentiable = [index for index, spec in enumerate(_describe(call).gradients) if spec]
         check_differentiable(call[0], differentiable, wanted)
-        gradients = _Gradient.apply(ctx.op, wanted, state, upstream, *tensors)
+        gradients = _Gradient.apply(ctx.op, wanted, len(upstreams), state, *upstreams, *tensors)
         return None, *map(dict(zip(wanted, gradients, strict=True)).get, given)
 
 
 class _Gradient(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, op: str, wanted: list[int], state: Tensor, upstream: Tensor, *tensors: Tensor
+        ctx: Any, op: str, wanted: list[int], results: int, state: Tensor, *arrays: Tensor
     ) -> tuple[Tensor, ...]:
-        return tuple(operators.backward.default(op, tensors, state, upstream, wanted))
+        upstreams, tensors = arrays[:results], arrays[results:]
+        return tuple(operators.backward.default(op, tensors, state, upstreams, wanted))
 
     backward = staticmethod(refuse_second_derivative)
 
 
-_library.impl("call", lambda op, tensors: _Call.apply(op, *tensors), "CompositeImplicitAutograd")
+_library.impl("call", lambda op, each: list(_Call.apply(op, *each)), "CompositeImplicitAutograd")
 for _name, _real, _abstract in (
     ("forward", _forward, _fake_forward),
     ("backward", _backward, _fake_backward),

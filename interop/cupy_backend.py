@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -63,6 +64,9 @@ class CupyBackend(Backend):
         handle: int = cupy.cuda.device.get_cublas_handle()
         set_stream(handle, stream)  # CuPy's own function refuses a stream that is capturing
         return handle
+
+    def recurrent_tf32(self) -> bool:
+        return os.environ.get("CUPY_TF32", "0") != "0"
 
 
 CUPY = CupyBackend()

@@ -20,6 +20,9 @@ class Outputs(NamedTuple):
     result: Spec
     saved_bytes: int  # written by forward, read by backward
     gradients: Specs  # None for an input that has none
+    more: tuple[Spec, ...] = ()
+    """Further results. With any, the op returns a tuple, and its plan gets a list in place of the
+    address of the result, of the upstream gradient (0 where there is none) and of its stride."""
 
 
 class Plan(Protocol):
@@ -39,7 +42,7 @@ class Plan(Protocol):
         stream: Stream,
         capturing: bool,
         inputs: Addresses,
-        result: int,
+        result: Any,
         saved: int,
         scratch: int,
         gradients: Addresses,
@@ -59,8 +62,8 @@ class Plan(Protocol):
         saved: int,
         gradients: Addresses,
         assumed: float,
-        upstream: int,
-        upstream_stride: int,
+        upstream: Any,
+        upstream_stride: Any,
         hint: int,
         arrays: Any,
     ) -> Sequence[Array] | None:

@@ -7,7 +7,7 @@ be is worked out in advance.
 from __future__ import annotations
 
 import numbers
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from math import nan
 from typing import Any
@@ -43,13 +43,19 @@ class Runner:
         self.plan = plan = op.plan(site, specs, options, outputs)
         self.arrays = [i for i, spec in enumerate(specs) if spec and spec is not NUMBER]
         self.has_numbers = NUMBER in specs
-        self.is_scalar = not outputs.result.shape
+        self.several = bool(outputs.more)
+        self.is_scalar = not outputs.result.shape and not self.several
         self.differentiable = frozenset(i for i, spec in enumerate(outputs.gradients) if spec)
         self._one_pass = frozenset(() if overwrites else plan.one_pass)
         self.guess = guess_for(device, (op, plan.guess_key)) if self._one_pass else None
 
         self._device, self._place, self._stream = device, place, backend.stream_getter(place)
         self._new_result = backend.allocator(outputs.result, place)
+        self._locate: Callable[[Any], Any] = backend.address  # the result, or its upstream gradient
+        if self.several:
+            allocators = list(map(site.allocator, (outputs.result, *outputs.more)))
+            self._new_result = lambda: tuple([new() for new in allocators])
+            self._locate = lambda each: [0 if a is None else backend.address(a) for a in each]
         # The saved state and the scratch share one allocation.
         self._scratch_offset = outputs.saved_bytes + -outputs.saved_bytes % 16
         state = Spec((max(self._scratch_offset + plan.scratch_bytes, 16),), (1,), "uint8")
@@ -86,10 +92,11 @@ class Runner:
         scratch = saved + self._scratch_offset
         arrays = (inputs, result, state)
         made = self.plan.forward(
-            stream, capturing, addresses, address(result), saved, scratch, to, assumed, arrays
+            stream, capturing, addresses, self._locate(result), saved, scratch, to, assumed, arrays
         )
         if self._retain:
-            self._retain(stream, capturing, inputs, (result, state, *gradients, *(made or ())))
+            results = result if self.several else (result,)
+            self._retain(stream, capturing, inputs, (*results, state, *gradients, *(made or ())))
         return result, state, [written if wanted else None]
 
     def backward(
@@ -98,7 +105,7 @@ class Runner:
         addresses: Addresses,
         state: Array,
         upstream: Array,
-        stride: int,
+        stride: Any,
         wanted: Wanted,
         pending: Pending,
     ) -> Gradients:
@@ -114,12 +121,13 @@ class Runner:
             written = self._allocate_gradients(inputs, wanted, nan)
         gradients, to, assumed = written
         hint = self.guess.address if self.guess and not capturing else 0
-        arrays = (inputs, upstream, gradients)
+        arrays, given = (inputs, upstream, gradients), self._locate(upstream)
         made = self.plan.backward(
-            stream, addresses, address(state), to, assumed, address(upstream), stride, hint, arrays
+            stream, addresses, address(state), to, assumed, given, stride, hint, arrays
         )
         if self._retain:
-            self._retain(stream, capturing, (*inputs, state, upstream, *(made or ())), gradients)
+            upstreams = upstream if self.several else (upstream,)
+            self._retain(stream, capturing, (*inputs, state, *upstreams, *(made or ())), gradients)
         return gradients
 
     def _allocate_gradients(
@@ -143,9 +151,20 @@ class Runner:
                 f"{self.op.inputs[0]} with its gradient"
             )
 
-    def adopt_upstream(self, given: Array) -> tuple[Array, int]:
-        """The upstream gradient as one value (stride 0) or laid out like the result (stride 1)."""
-        backend, result = self.backend, self.outputs.result
+    def adopt_upstream(self, given: Array) -> tuple[Array, Any]:
+        """The upstream gradient as one value (stride 0) or laid out like the result (stride 1).
+
+        For several results it takes one for each, or None, and returns tuples.
+        """
+        if not self.several:
+            return self._adopt(given, self.outputs.result)
+        pairs = zip(given, (self.outputs.result, *self.outputs.more), strict=True)
+        adopted = [(None, 0) if each is None else self._adopt(each, spec) for each, spec in pairs]
+        arrays, strides = zip(*adopted, strict=True)
+        return arrays, strides
+
+    def _adopt(self, given: Array, result: Spec) -> tuple[Array, int]:
+        backend = self.backend
         if not isinstance(given, backend.array_type) and isinstance(given, numbers.Real):
             return self._site.filled(dense((), result.dtype), float(given)), 0
         (given,) = backend.adopt((given,))
@@ -157,7 +176,7 @@ class Runner:
         stride = _upstream_stride(backend, backend.traits(given), result, self._place)
         if stride is not None and backend.address(given):  # torch's zeros may have no memory
             return given, stride
-        return self._site.filled(result, given), 0 if self.is_scalar else 1
+        return self._site.filled(result, given), 1 if result.shape else 0
 
 
 @lru_cache(maxsize=1024)

@@ -85,6 +85,9 @@ class TorchBackend(Backend):
         handle: int = torch._C._cuda_getCurrentBlasHandle()
         return handle
 
+    def recurrent_tf32(self) -> bool:
+        return torch._C._get_fp32_precision_getter("cuda", "rnn") == "tf32"
+
     def is_writable(self, given: Array, adopted: Array) -> bool:
         return given is adopted and (torch.is_inference_mode_enabled() or not given.is_inference())
 

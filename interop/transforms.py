@@ -13,8 +13,13 @@ from .op import Array, Call, Op
 from .prepare import prepare
 from .runner import Gradients, Pending, Wanted
 
+composites: dict[Callable[..., Any], Callable[..., Any]] = {}
+"""For each public function that chains several ops, the function that is its `vjp`."""
+
 
 def _binder(op: Callable[..., Array]) -> Callable[..., Call]:
+    if isinstance(op, Hashable) and op in composites:
+        raise ValueError(f"value_and_grad needs a scalar, but {op.__name__} has none: use vjp")
     if not isinstance(op, Hashable) or op not in binders:
         raise TypeError(
             f"op must be one cupy_losses op, such as cross_entropy, but is {op!r}. Compositions "
@@ -30,7 +35,9 @@ def _inputs_at(
     """Which of the op's inputs each positional argument is (if any), and the set of them."""
     if not all(-given <= position < given for position in positions):
         raise ValueError(f"argnums is {positions}, but {given} positional arguments were given")
-    names = list(inspect.signature(bind).parameters)[:given]
+    parameters = list(inspect.signature(bind).parameters.values())
+    takes_inputs = parameters and parameters[0].kind is inspect.Parameter.VAR_POSITIONAL
+    names = (op.inputs if takes_inputs else [each.name for each in parameters])[:given]
     inputs = [op.inputs.index(name) if name in op.inputs else None for name in names]
     chosen = tuple(inputs[position] for position in positions)
     return chosen, tuple({index for index in chosen if index is not None})
@@ -75,6 +82,9 @@ def vjp(
     >>> pullback(np.array([4.0]))
     (array([[-2.,  2.]]), None)
     """
+    if isinstance(op, Hashable) and op in composites:
+        chained: tuple[Array, Any] = composites[op](*args, **kwargs)
+        return chained
     bind = _binder(op)
     call = bind(*args, **kwargs)
     chosen, wanted = _inputs_at(bind, call[0], len(args), range(len(args)))

@@ -88,5 +88,9 @@ class Device(ABC):
     @abstractmethod
     def synchronize(self) -> None: ...
 
+    def clusters_at_once(self, kernel: Kernel, threads: int, shared: int, resident: int) -> int:
+        """How many of a kernel's clusters can run, if `resident` blocks fit a multiprocessor."""
+        return max(self.limits.multiprocessors * resident // kernel.limits.cluster, 1)
+
     def made_current(self) -> AbstractContextManager[object]:
         return nullcontext()

@@ -51,6 +51,7 @@ struct Args {
   i64 groups_per_image;
   i64 groups;
   i64 lag;
+  i64 cached;  // of each 16 tasks, how many L2 is asked to keep: were it too many, it would keep none
   double scale;
   const Real* input;
   Centre* centres;  // of each image and channel, saved for backward
@@ -91,10 +92,12 @@ struct Seat {
 struct Task {
   i64 group, first_pixel, end;
   int first_channel;
+  bool is_cached;
   Seat seat;
 
   DEVICE Task(const Args& a, u32 number) : group(number / u32(a.parts)), seat(a, a.summing, u32(group) / u32(a.groups_per_image)) {
     first_channel = u32(group) % u32(a.groups_per_image) * seat.channel_lanes * kChannels;
+    is_cached = number % 16 < a.cached;
     first_pixel = number % u32(a.parts) * a.summed_pixels;
     end = smaller(first_pixel + a.summed_pixels, a.pixels.count);
   }
@@ -110,12 +113,16 @@ struct Tile {
     for (int p = 0; p < kPixelLoads; ++p) {
       pixels[p] = a.input + seat.image * a.image_stride + locate(a.pixels, seat.safe_pixel(a, first_pixel, p * kPixelPack)).of[0];
     }
+    const auto load = [&](bool is_last) {
 #pragma unroll
-    for (int c = 0; c < kChannelLoads; ++c) {
-      const i64 offset = seat.safe_channel(a, first_channel, c * kChannelPack) * a.channel_stride;
+      for (int c = 0; c < kChannelLoads; ++c) {
+        const i64 offset = seat.safe_channel(a, first_channel, c * kChannelPack) * a.channel_stride;
 #pragma unroll
-      for (int p = 0; p < kPixelLoads; ++p) packs[c][p] = Pack<Real, kWidth>::load(pixels[p] + offset, last_use);
-    }
+        for (int p = 0; p < kPixelLoads; ++p) packs[c][p] = Pack<Real, kWidth>::load(pixels[p] + offset, is_last);
+      }
+    };
+    if (last_use) load(true);  // one branch, so that all the loads are in flight together
+    else load(false);
   }
 
   DEVICE Acc operator()(int c, int p) const { return packs[c / kChannelPack][p / kPixelPack].get<Acc>(c % kChannelPack + p % kPixelPack); }
@@ -142,22 +149,25 @@ struct Moments {
   Centre of[kChannels];
 
   static DEVICE Moments over(const Args& a, const Task& task, i64 first) {
-    const Tile x(a, task.seat, task.first_channel, first, false);
-    const auto has = [&](int p) { return task.seat.pixel(first, p / kPixelPack * kPixelPack) < task.end; };
+    const Tile x(a, task.seat, task.first_channel, first, !task.is_cached);
+    // A tile's few values are taken relative to the first of them.
     Moments moments = {};
 #pragma unroll
-    for (int p = 0; p < kPixels; ++p) moments.count += has(p);
-    const Acc share = reciprocal(larger(moments.count, Acc(1)));
+    for (int p = 0; p < kPixels; p += kPixelPack) {
+      if (task.seat.pixel(first, p) >= task.end) break;
+      moments.count += kPixelPack;
+#pragma unroll
+      for (int e = 0; e < kPixelPack * kChannels; ++e) {
+        const Acc apart = x(e % kChannels, p + e / kChannels) - x(e % kChannels, 0);
+        moments.of[e % kChannels].low += apart, moments.of[e % kChannels].squares += apart * apart;
+      }
+    }
+    const Acc share = reciprocal(moments.count);
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
-      Centre& centre = moments.of[c];
-      centre.high = x(c, 0);
-#pragma unroll
-      for (int p = 1; p < kPixels; ++p) centre.low += has(p) ? x(c, p) - centre.high : 0;
-      centre.low *= share;
-#pragma unroll
-      for (int p = 0; p < kPixels; ++p) centre.squares += has(p) ? centre.deviation(x(c, p)) * centre.deviation(x(c, p)) : 0;
-      centre.move(0);
+      const Acc mean = moments.of[c].low * share;
+      moments.of[c] = {x(c, 0), 0, moments.of[c].squares - moments.of[c].low * mean};
+      moments.of[c].move(mean);
     }
     return moments;
   }
@@ -185,7 +195,7 @@ struct Pulls {
   Acc total, weighted[kChannels];
 
   static DEVICE Pulls over(const Args& a, const Task& task, i64 first) {
-    const Tile x(a, task.seat, task.first_channel, first, false);
+    const Tile x(a, task.seat, task.first_channel, first, !task.is_cached);
     const Upstream g(a, task.seat, first);
     const auto has = [&](int p) { return task.seat.pixel(first, p / kPixelPack * kPixelPack) < task.end; };
     Pulls pulls = {};
@@ -268,13 +278,15 @@ DEVICE void write_result(const Args& a, u32 number) {
 #pragma unroll 1
     for (int first_channel = 0; first_channel < a.channels; first_channel += seat.channel_lanes * kChannels) {
       const Tile x(a, seat, first_channel, first, true);
+      Centre centres[kChannels];
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c) centres[c] = a.centres[seat.plane(a, first_channel, c)];
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) {
-        const Centre centre = a.centres[seat.plane(a, first_channel, c)];
-        const bool has = seat.channel(first_channel, c) < a.channels;
-        sums.squares += has ? centre.squares : 0;
+        if (seat.channel(first_channel, c / kChannelPack * kChannelPack) >= a.channels) break;
+        sums.squares += centres[c].squares;
 #pragma unroll
-        for (int p = 0; p < kPixels; ++p) sums.of[p] += has ? centre.deviation(x(c, p)) * centre.deviation(x(c, p)) : 0;
+        for (int p = 0; p < kPixels; ++p) sums.of[p] += centres[c].deviation(x(c, p)) * centres[c].deviation(x(c, p));
       }
     }
     merge_across<kThreads>(sums, seat.channels_apart(), seat.channel_lanes);

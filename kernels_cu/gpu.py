@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import struct
+import sys
 from contextlib import AbstractContextManager
 from functools import cache, lru_cache, partial
-from typing import cast
+from typing import Any, cast
 
 try:
     import cupy
@@ -15,7 +17,7 @@ except ImportError as error:
         "is the CUDA version of your torch (torch.version.cuda) or, without torch, of your driver"
     ) from error
 
-from .device import Device, Event, Function, Stream
+from .device import Device, Event, Function, Kernel, Stream
 from .limits import DeviceLimits, KernelLimits
 from .sources import NVRTC_OPTIONS, CompileError
 
@@ -83,6 +85,18 @@ class Gpu(Device):
     def synchronize(self) -> None:
         cupy.cuda.Device(self.index).synchronize()
 
+    def clusters_at_once(self, kernel: Kernel, threads: int, shared: int, resident: int) -> int:
+        """A cluster lies within one part of the chip, and the parts differ from card to card."""
+        most = super().clusters_at_once(kernel, threads, shared, resident)
+        if kernel.limits.cluster == 1:
+            return most
+        # A CUlaunchConfig: grid, block, shared bytes, and no stream or attributes.
+        config = struct.pack("7I3Q", kernel.limits.cluster, 1, 1, threads, 1, 1, shared, 0, 0, 0)
+        function, count = ctypes.c_void_p(cast(Any, kernel.function).ptr), ctypes.c_int()
+        with self.made_current():
+            _driver().cuOccupancyMaxActiveClusters(ctypes.byref(count), function, config)
+        return min(count.value or most, most)
+
     def made_current(self) -> AbstractContextManager[object]:
         return cast(AbstractContextManager[object], cupy.cuda.Device(self.index))
 
@@ -90,6 +104,11 @@ class Gpu(Device):
 @cache
 def gpu(index: int) -> Gpu:
     return Gpu(index)
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
 class _StreamHandle:

@@ -16,6 +16,12 @@ DEVICE float fast_reciprocal(float x) {
   return x;
 }
 
+// Within 2^-22 near 1, and 2 units in the last place elsewhere.
+DEVICE float fast_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 DEVICE float widen(f16 value) {
   float wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
@@ -99,6 +105,12 @@ DEVICE u64 load_acquire(const u64* from) {
   return value;
 }
 
+// Returns the value before. It releases earlier writes, and acquires as load_acquire does.
+DEVICE u64 add_in_order(u64* to, u64 more) {
+  asm volatile("atom.acq_rel.gpu.add.u64 %0, [%1], %0;" : "+l"(more) : "l"(to) : "memory");
+  return more;
+}
+
 DEVICE char* dynamic_shared() {
   extern __shared__ __align__(16) char dynamic_shared_bytes[];
   return dynamic_shared_bytes;
@@ -114,10 +126,16 @@ DEVICE void cluster_wait() {
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 // The same place in the dynamic shared memory of another block of the cluster.
-template <class T> DEVICE const T* cluster_peer(const T* local, int rank) {
-  const T* remote;
+template <class T> DEVICE T* cluster_peer(T* local, int rank) {
+  T* remote;
   asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(local), "r"(rank));
   return remote;
 }
+// Stores at that place, more cheaply than through the pointer.
+DEVICE void store_to_peer(float* local, int rank, float value) {
+  asm volatile("{.reg .u32 at; mapa.shared::cluster.u32 at, %0, %1; st.shared::cluster.f32 [at], %2;}"
+               ::"r"(u32(__cvta_generic_to_shared(local))), "r"(rank), "f"(value) : "memory");
+}
+DEVICE void store_to_peer(double* local, int rank, double value) { *cluster_peer(local, rank) = value; }
 
 #endif

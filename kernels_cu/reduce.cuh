@@ -38,11 +38,7 @@ template <int kBlock, class T> DEVICE void merge_across(T& value, int apart, int
 template <bool kOrdered = true> DEVICE u64 count_block(u64* counter) {
   __shared__ u64 before;
   __syncthreads();  // the block's writes are done, and so are its reads of `before`
-  if (threadIdx.x == 0) {
-    if (kOrdered) __threadfence();
-    before = atomicAdd(counter, 1ull);
-    if (kOrdered) __threadfence();
-  }
+  if (threadIdx.x == 0) before = kOrdered ? add_in_order(counter, 1) : atomicAdd(counter, 1ull);
   __syncthreads();
   return before;
 }

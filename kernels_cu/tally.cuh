@@ -18,7 +18,10 @@ struct PlainSum {
 };
 
 // (part / whole)^power, and 1 where they are equal, whatever they and the power are.
-DEVICE float share_to_the(float part, float whole, float power) { return part == whole ? 1 : fast_exp2(power * log2f(part / whole)); }
+DEVICE float share_to_the(float part, float whole, float power) {
+  const float logarithm = fast_log2(part * fast_reciprocal(whole));
+  return part == whole ? 1 : fast_exp2(power * (logarithm >= 0 ? -1e-30f : logarithm));  // rounding may not make a tie
+}
 DEVICE double share_to_the(double part, double whole, double power) { return part == whole ? 1 : pow(part / whole, power); }
 
 // A p-norm, relative to its largest term so that no power overflows. For an infinite p, `sum` counts

@@ -16,6 +16,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+torch.backends.cudnn.allow_tf32 = False  # which the recurrent layers follow
 torch.set_num_threads(1)  # test processes run side by side
 
 

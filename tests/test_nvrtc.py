@@ -6,8 +6,10 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 import cupy_losses as cl
+from cupy_losses import nn
 from cupy_losses.kernels_cu import simulator
 from cupy_losses.kernels_cu.limits import KernelLimits
 from cupy_losses.kernels_cu.sources import inline_includes, source_of
@@ -65,6 +67,8 @@ CALLS = {
     "linear": both_ways(cl.linear, (2, 3), (8, 3), (8,)),
     "contrast": both_ways(cl.global_contrast, (2, 3, 8), dtype="f4"),
     "info_nce": both_ways(cl.info_nce_loss, (2, 8), (3, 8), symmetric=True),
+    "lstm": lambda: nn.LSTM(3, 200, dtype=torch.bfloat16)(torch.ones(2, 3, dtype=torch.bfloat16)),
+    "gru": lambda: nn.GRU(3, 20)(torch.ones(2, 3)),
     "metrics": lambda: cl.ranking_metrics(np.ones((2, 3)), np.ones((2, 3), bool), np.ones(2, int)),
 }
 

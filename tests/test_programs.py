@@ -11,8 +11,11 @@ import pytest
 
 import cupy_losses as cl
 from cupy_losses import nn
+from examples import question_answers
+from examples.answer_selection import Encoder
 
-from .backends import HAS_GPU
+from .backends import HAS_GPU, needs_gpu
+from .reference import assert_close
 
 ROOT = Path(__file__).parent.parent
 
@@ -85,6 +88,42 @@ def test_quadratic_contrast():
     output = python("-m", "examples.quadratic_contrast", "--size=24")
     assert "block (64, 64) has 4096 threads, over the limit of 1024" in output
     assert float(re.search(r"relative difference (\S+)", output)[1]) < 1e-5
+
+
+def accuracies(*arguments):
+    """Top-1 and MRR, by ranker."""
+    output = python("-m", "examples.answer_selection", *arguments)
+    rows = re.findall(r"\| ([a-z ]+) \| ([\d.]+)[^|]*\| ([\d.]+)", output)
+    return {name: (float(top1), float(mrr)) for name, top1, mrr in rows}
+
+
+def test_answer_selection_learns_as_torch_does():
+    found = accuracies("--steps=100", "--batch=32", "--features=16", "--hidden=16", "--rate=0.02")
+    assert found["ours"][1] > 4 * max(found["chance"][1], found["word overlap"][1])
+    assert found["ours"] == pytest.approx(found["torch"], abs=0.1)
+
+
+@needs_gpu
+def test_answer_selection_in_a_graph_gives_the_same_results():
+    options = "--steps=50", "--only=ours", "--negatives=3"
+    assert accuracies(*options, "--graph") == accuracies(*options)
+
+
+@pytest.mark.parametrize("pooling", ["max", "mean", "last"])
+def test_both_encoders_pool_alike(pooling):
+    ours, theirs = (Encoder(each, 4, 5, pooling) for each in (True, False))
+    ours.load_state_dict(theirs.state_dict())
+    texts = question_answers.encode([["a", "b", "c"], ["d"], ["e", "f"]], "cpu")
+    assert_close(ours(texts), theirs(texts).detach())
+
+
+def test_question_files_as_users_bring_them(tmp_path):
+    line = '{"question": "What is it?", "answer": "A test."}'
+    (path := tmp_path / "pairs.jsonl").write_bytes(f"\ufeff{line}\r\n\r\n{line}".encode())
+    assert [pair.answer for pair in question_answers.read(path)] == [["a", "test"]] * 2
+    path.write_text(f'{line}\n{{"question": "?"}}')
+    with pytest.raises(ValueError, match="line 2 is no JSON object with"):
+        question_answers.read(path)
 
 
 def test_twin_training():

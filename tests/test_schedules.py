@@ -9,8 +9,9 @@ from . import reference
 from .backends import TORCH_CPU
 from .formula_cases import FORMULA_CASES
 from .layouts import channels_last, contiguous, offset, transposed
+from .recurrent_cases import RECURRENT_CASES
 from .reference import assert_close, assert_same_bits, check_cross_entropy, check_op
-from .schedule_cases import BF16, CASES, F16, F32, F64, TINY, plan_of
+from .schedule_cases import BF16, CASES, F16, F32, F64, T4, TINY, plan_of
 from .test_metrics import by_sorting, measure, pools
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -125,9 +126,9 @@ def test_formulas_give_the_same_bits_in_one_pass_and_two(backend, case):
         ((2, 70, 31, 30), F64, channels_last),
         ((3, 2, 50, 41), F64, transposed),
     ],
-    ids=str,
+    ids=lambda value: getattr(value, "__name__", str(value)),
 )
-@pytest.mark.parametrize("device", [{}, TINY], ids=["whole", "tiny"])
+@pytest.mark.parametrize("device", [{}, TINY | T4], ids=["whole", "tiny"])
 def test_global_contrast(backend, shape, dtype, layout, device):
     x = layout((torch.randn(shape) + 3).to(dtype))
     with backend.limited(**device):
@@ -143,3 +144,8 @@ def test_info_nce(backend):
 def test_ranking_metrics(backend):
     args = pools(3, 5001, share=0.7)
     assert_close(measure(backend, *args), by_sorting(*args))
+
+
+@pytest.mark.parametrize("case", RECURRENT_CASES, ids=lambda case: case.name)
+def test_recurrent_layers(backend, case):
+    case.check(backend)

@@ -16,8 +16,12 @@ from .ranking import (
     RankingMetrics,
     TripletMarginLoss,
 )
+from .recurrent import GRU, LSTM, RNN
 
 __all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
     "BCEWithLogitsLoss",
     "CosineEmbeddingLoss",
     "CosineHingeLoss",

@@ -13,6 +13,7 @@ DEVICE float fast_exp2(float x) {
   return series * bit_cast<float>(bit_cast<u32>(rounded) << 23);
 }
 DEVICE float fast_reciprocal(float x) { return 1 / x; }
+DEVICE float fast_log2(float x) { return log2f(x); }
 
 DEVICE float widen(f16 value) {
   const u32 sign = u32(value.bits & 0x8000) << 16, rest = u32(value.bits & 0x7fff) << 13;
@@ -84,12 +85,14 @@ template <int kLanes, class T, class Combine> T lanes_reduce(T value, Combine co
 }
 
 DEVICE u64 load_acquire(const u64* from) { return __atomic_load_n(from, __ATOMIC_ACQUIRE); }
+DEVICE u64 add_in_order(u64* to, u64 more) { return __atomic_fetch_add(to, more, __ATOMIC_ACQ_REL); }
 
 DEVICE char* dynamic_shared() { return cupy_losses_simulator::running.shared; }
 
 inline void cluster_arrive() { arrive(cupy_losses_simulator::Scope::kCluster); }
 inline void cluster_wait() { wait(cupy_losses_simulator::Scope::kCluster); }
-template <class T> DEVICE const T* cluster_peer(const T* local, int rank) {
+template <class T> DEVICE T* cluster_peer(T* local, int rank) {
   const auto offset = reinterpret_cast<const char*>(local) - dynamic_shared();
-  return reinterpret_cast<const T*>(cupy_losses_simulator::peer_shared(rank) + offset);
+  return reinterpret_cast<T*>(cupy_losses_simulator::peer_shared(rank) + offset);
 }
+template <class T> DEVICE void store_to_peer(T* local, int rank, T value) { *cluster_peer(local, rank) = value; }

@@ -10,6 +10,7 @@ from cupy_losses import nn
 
 from .. import defined_ops, reference
 from ..reference import TOLERANCE, assert_close
+from .flattened import Joined, flattened
 
 
 @dataclass
@@ -30,7 +31,7 @@ class Entry:
     samples: list
     module_inputs: int = 2  # how many of those arguments the module takes
     widens: bool = True  # whether half inputs give a float32 result
-    half_tolerance: float = 0.0  # for an op that rounds to a half type on its way
+    half_roundings: int = 0  # on the way to a result or a gradient, besides its own
     exempt: dict = field(default_factory=dict)  # a test's name -> why it does not apply
 
 
@@ -69,6 +70,25 @@ F = torch.nn.functional
 NO_SCALAR = dict.fromkeys(
     ["test_value_and_grad_in_a_cupy_graph", "test_grad_scaler"], "its result is not a loss"
 )
+LIMITED = {"test_the_call_after_running_out_of_memory": "so large a batch is refused first"}
+
+
+def _recurrent(cell, layer):
+    op, expected, make = flattened(cell)
+    states = 1 + (cell == "lstm")
+    return Entry(
+        op,
+        expected,
+        lambda: Joined(layer),
+        [Sample("layer", make, wrt=tuple(range(9 + states)), batched=1 + states)],
+        module_inputs=1,
+        widens=False,
+        half_roundings=2,
+        exempt=NO_SCALAR
+        | LIMITED
+        | {"test_autocast_reads_half_inputs_as_they_are": "it is wrapped"},
+    )
+
 
 TABLE = [
     Entry(
@@ -179,18 +199,17 @@ TABLE = [
             )
         ],
         module_inputs=3,
+        exempt={"test_nan_propagates": "negatives that are not the hardest keep a zero gradient"},
     ),
     Entry(
         cl.info_nce_loss,
         reference.info_nce_loss,
         lambda: nn.InfoNCELoss(scale=3.0, symmetric=True),
         [Sample("batch", _pair(9), {"scale": 3.0, "symmetric": True}, wrt=(0, 1))],
-        half_tolerance=1.5e-3,
-        exempt={
-            "test_changing_shapes_leak_nothing": "each size of batch is a number of classes",
-            "test_the_call_after_running_out_of_memory": "that batch is over its limit",
-        },
+        half_roundings=2,
+        exempt=LIMITED,
     ),
+    *map(_recurrent, ["lstm", "gru", "tanh"], [nn.LSTM, nn.GRU, nn.RNN]),
     # What users define runs on the same machinery, and keeps the same rules.
     Entry(
         defined_ops.log_cosh,
@@ -270,8 +289,8 @@ class Subject:
         return torch.float32 if self.entry.widens and dtype.itemsize == 2 else dtype
 
     def tolerance(self, args):
-        rounding = self.entry.half_tolerance if args[0].dtype.itemsize == 2 else 0
-        return max(TOLERANCE[self.result_dtype(args)], rounding)
+        dtype, more = args[0].dtype, self.entry.half_roundings
+        return (1 + more) * TOLERANCE[dtype if more else self.result_dtype(args)]
 
     def upstream(self, args):
         """Random, since all ones would hide real bugs."""

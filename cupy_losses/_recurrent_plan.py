@@ -1,0 +1,223 @@
+"""The launches of a recurrent layer: staging, the large products, and the way through time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import NamedTuple
+
+from . import _recurrent_schedules
+from ._labels import LengthCheck
+from ._positions import axes_of
+from ._recurrent_layer import CELLS, Layer, Settings, layer_of, saved_of
+from ._schedules import ceil_div
+from ._sums import Sum
+from .interop.blas import Product, matrix, transposed
+from .interop.op import Addresses, Array, Options, Outputs, Specs, TwoPassPlan
+from .interop.site import Site
+from .interop.spec import ITEMSIZE, Spec, dense, offsets_of
+from .kernels_cu.arguments import Value
+from .kernels_cu.device import Launch, Stream
+from .kernels_cu.sources import Program
+
+_STAGING = (
+    *("parameters", "input_weights", "recurrent_weights", "bias"),
+    *("input", "given_lengths", "staged_input", "lengths"),
+)
+
+
+def _pitch_in_place(input: Spec, layer: Layer, has_padding: bool) -> int | None:
+    """The distance between the input's rows, if the products can read it fast where it lies."""
+    axes = axes_of(input.shape, range(len(input.shape) - 1), [input])
+    pitch = axes[0].strides[0] if layer.rows > 1 else layer.features
+    is_matrix = len(axes) == 1 and input.strides[-1] == 1 and pitch >= layer.features
+    is_aligned = not input.misalignment and not pitch * ITEMSIZE[input.dtype] % 16
+    is_whole = layer.features == layer.padded_features and not has_padding
+    return pitch if is_matrix and is_aligned and is_whole else None
+
+
+class _Backward(NamedTuple):
+    to_input: Product
+    to_input_weights: Product
+    to_recurrent_weights: Product  # of one direction
+    to_bias: Sum
+    places: list[int]  # in its own memory
+    stage_input: Launch
+    unstage: Launch
+
+
+class RecurrentPlan(TwoPassPlan):
+    def __init__(self, site: Site, specs: Specs, options: Options, outputs: Outputs) -> None:
+        input, *parameters, h_0, c_0, lengths, _ = specs
+        assert input is not None
+        self._site, self._layer = _, layer = site, layer_of(specs, options)
+        self._saved = saved_of(layer)
+        sizes: dict[str, Value] = {
+            "steps": layer.steps,
+            "batch": layer.batch,
+            "directions": layer.directions,
+            "hidden": layer.hidden,
+            "padded": layer.padded,
+        }
+        self._walks = _recurrent_schedules.choose(
+            site,
+            layer,
+            {
+                **sizes,
+                "first_h_strides": h_0.strides if h_0 else (),
+                "first_c_strides": c_0.strides if c_0 else (),
+                "step_rows": 1 if layer.batch_first else layer.batch,
+                "sequence_rows": layer.steps if layer.batch_first else 1,
+            },
+        )
+
+        has_padding = lengths is not None and not layer.is_packed
+        pitch = _pitch_in_place(input, layer, has_padding)
+        self._staged_rows = 0 if pitch else layer.rows
+        settings = LengthCheck.settings(lengths, layer.accumulator)
+        settings |= {"Real": layer.dtype, "kCell": CELLS.index(layer.cell), "kOperands": 1}
+        self._program = Program("recurrent_staging.cu", tuple(settings.items()))
+        self._staging: dict[str, Value] = {
+            **sizes,
+            "rule": [layer.steps + 1],
+            "row_strides": [spec.strides[0] if spec else 0 for spec in parameters],
+            "column_strides": [spec.strides[-1] if spec else 0 for spec in parameters],
+            "outer_stride": input.strides[0],
+            "inner_stride": input.strides[1],
+            "feature_stride": input.strides[-1],
+            "length_stride": lengths.strides[0] if lengths else 0,
+            "inner": 1 if layer.is_packed else input.shape[1],
+            "batch_first": layer.batch_first,
+            "is_packed": layer.is_packed,
+            "staged_rows": self._staged_rows,
+            "features": layer.features,
+            "padded_features": layer.padded_features,
+        }
+        self._stage = self._stager("stage", layer.width, self._staged_rows)
+        self._check, (_, number, _, check) = None, Settings._make(options)
+        if lengths and has_padding and number == 0:  # the later layers have the same lengths
+            self._check = LengthCheck(site.device, self._program, lengths, layer.steps, check)
+
+        # The slots that the input feeds. A GRU's last is not among them.
+        fed = layer.width - (layer.slots - layer.gates) * layer.padded
+        self._product = partial(Product, site, tf32=site.backend.recurrent_tf32)
+        self._input = matrix(layer.rows, layer.padded_features, layer.dtype, pitch)
+        self._weights = matrix(fed, layer.padded_features, layer.dtype)
+        slots = matrix(layer.rows, fed, layer.accumulator, layer.width)
+        self._project = self._product(slots, self._input, transposed(self._weights))
+
+        # The scratch would live as long as the saved state, so the staged input is not part of it.
+        size = ITEMSIZE[layer.dtype]
+        self._staged_bytes = self._staged_rows * layer.padded_features * size
+        self._new_staged = site.allocator(dense((self._staged_bytes,), "uint8"))
+        self.scratch_bytes = max(
+            self._walks[0].scratch_bytes, self._check.scratch_bytes if self._check else 0
+        )
+
+    def _stager(self, name: str, weight_rows: int, input_rows: int) -> Launch:
+        kernel, limits = self._site.device.kernel(self._program, name), self._site.device.limits
+        threads = min(256, limits.max_threads_per_block)
+        blocks = min(ceil_div(32 * (weight_rows + input_rows) + 1, threads), limits.max_grid[0])
+        fixed = self._staging if weight_rows else {**self._staging, "directions": 0, "batch": 0}
+        return kernel.launcher(kernel.arguments.bind(fixed, _STAGING), blocks, threads)
+
+    def forward(
+        self,
+        stream: Stream,
+        capturing: bool,
+        inputs: Addresses,
+        result: Sequence[int],
+        saved: int,
+        scratch: int,
+        gradients: Addresses,
+        assumed: float,
+        arrays: object,
+    ) -> list[Array]:
+        input, *parameters, h_0, c_0, given_lengths, offsets = inputs
+        w_ih, w_hh, bias, lengths, slots, before, last_h, _ = [saved + at for at in self._saved]
+        output, h_n, c_n = (*result, 0)[:3]
+        box = self._check and self._check.start(stream, capturing, given_lengths, scratch)
+        made = [self._new_staged()] if self._staged_rows else []
+        staged = self._site.backend.address(made[0]) if made else input
+        self._stage(stream, *parameters, w_ih, w_hh, bias, input, given_lengths, staged, lengths)
+        self._project(stream, slots, staged, w_ih)
+        inner = (w_hh, bias, lengths, offsets, slots, before, last_h)
+        self._walks[0].run(stream, scratch, *inner, output, h_0, c_0, h_n, c_n, 1, 1, 1)
+        if box:
+            box.wait()
+        return made
+
+    @cached_property
+    def _backward(self) -> _Backward:
+        layer, dtype, wide = self._layer, self._layer.dtype, self._layer.accumulator
+        rows, padded, (_, fed, pitch) = layer.rows, layer.padded, self._weights.shape
+        slopes = matrix(rows, fed, dtype, layer.width)
+        return _Backward(
+            self._product(
+                matrix(rows, layer.features, dtype),
+                slopes,
+                matrix(fed, layer.features, dtype, pitch),
+            ),
+            self._product(matrix(fed, pitch, wide), transposed(slopes), self._input),
+            self._product(
+                matrix(layer.gates * padded, padded, wide),
+                transposed(matrix(rows, layer.gates * padded, dtype, layer.width)),
+                matrix(rows, padded, dtype, layer.directions * padded),
+            ),
+            Sum(self._site, dense((rows, layer.width), dtype), dense((layer.width,), wide)),
+            offsets_of(
+                rows * layer.width * ITEMSIZE[dtype],
+                *layer.weight_bytes(wide),
+                self._staged_bytes,
+                self._walks[1].scratch_bytes,
+            ),
+            self._stager("stage", 0, self._staged_rows),
+            self._stager("unstage", layer.width, 0),
+        )
+
+    @cached_property
+    def _new_own(self) -> Array:
+        return self._site.allocator(dense((self._backward.places[-1],), "uint8"))
+
+    def backward(
+        self,
+        stream: Stream,
+        inputs: Addresses,
+        saved: int,
+        gradients: Addresses,
+        assumed: float,
+        upstream: Sequence[int],
+        upstream_stride: Sequence[int],
+        hint: int,
+        arrays: object,
+    ) -> list[Array]:
+        layer, plan, made = self._layer, self._backward, [self._new_own()]
+        input, *_, given_lengths, offsets = inputs
+        to_input, *to_parameters, to_h_0, to_c_0, _, _ = gradients
+        w_ih, w_hh, bias, lengths, slots, before, last_h, _ = [saved + at for at in self._saved]
+        own = self._site.backend.address(made[0])
+        slopes, to_ih, to_hh, to_bias, staged, scratch, _ = [own + at for at in plan.places]
+        (output, h_n, c_n), strides = (*upstream, 0)[:3], (*upstream_stride, 0)[:3]
+        inner = (w_hh, bias, lengths, offsets, slots, before, slopes)
+        self._walks[1].run(stream, scratch, *inner, output, to_h_0, to_c_0, h_n, c_n, *strides)
+
+        if to_input:
+            plan.to_input(stream, to_input, slopes, w_ih)
+        if any(to_parameters[::4]):
+            if self._staged_rows:
+                plan.stage_input(stream, *[0] * 11, input, given_lengths, staged, 0)
+            plan.to_input_weights(stream, to_ih, slopes, staged if self._staged_rows else input)
+        units = layer.padded * ITEMSIZE[layer.dtype]
+        for direction, wanted in enumerate(to_parameters[1::4]):
+            if wanted:
+                plan.to_recurrent_weights(
+                    stream,
+                    to_hh + direction * layer.gates * layer.padded**2 * ITEMSIZE[layer.accumulator],
+                    slopes + ((direction + 1) * layer.slots - layer.gates) * units,
+                    last_h + direction * units,
+                )
+        if any(to_parameters[2::4] + to_parameters[3::4]):
+            made += plan.to_bias(stream, slopes, to_bias)
+        if any(to_parameters):
+            plan.unstage(stream, *to_parameters, to_ih, to_hh, to_bias, 0, 0, 0, 0)
+        return made

@@ -1,0 +1,72 @@
+"""A recurrent layer in the form that the suite takes: flat arguments, and one result."""
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+
+import cupy_losses as cl
+from cupy_losses.interop.compose import concatenate
+from cupy_losses.interop.transforms import composites
+
+from ..recurrent_cases import function_of, module_of
+
+NAMES = list(torch.nn.LSTM(1, 1, bidirectional=True).state_dict())
+FEATURES, HIDDEN, STEPS = 3, 2, 4
+
+
+def joined(result):
+    """The output, which has the batch first, and then each last state."""
+    output, last = result
+    states = last if isinstance(last, tuple) else [last]
+    return concatenate([part.reshape(-1) for part in (output, *states)])
+
+
+def flattened(cell):
+    """Takes the input, the first states with their batch first, and the parameters."""
+    (function, options), states = function_of(cell), 1 + (cell == "lstm")
+
+    def nested(input, *rest):
+        hx = tuple(state.swapaxes(0, 1) for state in rest[:states])
+        return input, dict(zip(NAMES, rest[states:], strict=True)), hx if states == 2 else hx[0]
+
+    def op(*args):
+        return joined(function(*nested(*args), batch_first=True, **options))
+
+    def vjp(*args):
+        result, pullback = cl.vjp(function, *nested(*args), batch_first=True, **options)
+        leaves = tree_leaves(result)
+        ends = np.cumsum([0, *(np.prod(leaf.shape) for leaf in leaves)])
+
+        def flat_pullback(upstream):
+            output, *last = (
+                upstream[start:end].reshape(leaf.shape) if hasattr(upstream, "shape") else upstream
+                for leaf, start, end in zip(leaves, ends, ends[1:], strict=False)
+            )
+            to_input, to_params, to_hx = pullback((output, last if states == 2 else last[0]))
+            return to_input, *(g.swapaxes(0, 1) for g in tree_leaves(to_hx)), *to_params.values()
+
+        return joined(result), flat_pullback
+
+    module = module_of(cell, FEATURES, HIDDEN, bidirectional=True, batch_first=True).double()
+
+    def reference(*args):
+        input, params, hx = nested(*args)
+        with torch.backends.cudnn.flags(enabled=False):
+            return joined(torch.func.functional_call(module, params, (input, hx)))
+
+    def make(batch, dtype):
+        shapes = [(batch, STEPS, FEATURES), *[(batch, 2, HIDDEN)] * states]
+        shapes += [parameter.shape for parameter in module.parameters()]
+        return [(torch.randn(shape) / 2).to(dtype) for shape in shapes]
+
+    op.__name__, op.covers, composites[op] = function.__name__, function, vjp
+    return op, reference, make
+
+
+class Joined(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.covers = layer(FEATURES, HIDDEN, bidirectional=True, batch_first=True)
+
+    def forward(self, input):
+        return joined(self.covers(input))
