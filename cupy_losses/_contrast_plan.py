@@ -7,27 +7,26 @@ from functools import cache, partial
 from math import gcd, nan
 from typing import NamedTuple
 
+from ._checks import accumulator
 from ._formula import Formula
 from ._formula_plan import first_gradient_plan
 from ._positions import Axis, axes_of, encode
 from ._schedules import ceil_div, power_of_two, resident_blocks
 from .interop.op import Addresses, Array, Options, Outputs, Specs, TwoPassPlan
 from .interop.site import Site
-from .interop.spec import ITEMSIZE, NUMBER, Spec, count, dense, memory_order
+from .interop.spec import ITEMSIZE, NUMBER, Spec, count, dense, memory_order, offsets_of
 from .kernels_cu.arguments import Value
-from .kernels_cu.device import Launch, Stream
+from .kernels_cu.device import Device, Launch, Stream
 from .kernels_cu.sources import Program
 
 _THREADS, _REGISTERS = 256, 128
-_LOADS = 8  # that a thread has in flight
-_TASK_BYTES = 64 * 1024
-_WINDOW = 1
-_CACHED_BYTES = 18 * 2**20  # how much L2 holds on to while other data streams through it
+_LOADS = 16  # that a thread has in flight
+_TASK_BYTES = {"forward": 128 * 1024, "backward": 64 * 1024}
 # How far the second step trails the first, beyond the sums that it needs. With less it would wait
 # for them, and with more its data would have left L2.
-_SLACK_BYTES = 8 * 2**20
+_SLACK_BYTES = 3 * 2**20
 
-# Backward needs one plane at a time. Where that fits on the chip, the row schedule reads it once,
+# Backward needs one plane at a time. Where that fits in a block, the row schedule reads it once,
 # as the gradient of this sum of g[p] * (x[p] - x[q])^2. It is the same for any centre.
 _PLANE = Formula(
     "pixels * gdd - 2 * gd * d + total * dd",
@@ -69,10 +68,10 @@ def _tile(x: Spec, axes: list[Axis], is_planar: bool) -> _Tile:
     steps = [axis.strides[0] for axis in (Axis(x.shape[0], x.strides[:1]), *outer) if axis.size > 1]
     width = gcd(16 // size, inner.size, x.misalignment // size, *steps)
     width = width if inner.strides[0] == 1 else 1
-    loads = _LOADS // 2 if width == 8 else _LOADS * 2 if width * size < 8 else _LOADS
+    loads = _LOADS // 2 if width == 8 else _LOADS
     # Channels that a thread takes together share its loads of the upstream gradient.
     channel_loads = min(channels.size, 4) if is_planar else 1
-    return _Tile(is_planar, width, min(loads // channel_loads, _LOADS, 8), channel_loads)
+    return _Tile(is_planar, width, min(loads // channel_loads, 8), channel_loads)
 
 
 def _lanes(threads: int, tile: _Tile, pixels: int, channels: int, most_inner: int) -> list[int]:
@@ -82,6 +81,70 @@ def _lanes(threads: int, tile: _Tile, pixels: int, channels: int, most_inner: in
     outer = min(work[1], threads // min(work[0], most_inner, threads))
     inner = min(work[0], threads // outer)
     return [inner, outer] if tile.is_planar else [outer, inner]
+
+
+class _Launches(NamedTuple):
+    """Of forward or of backward. The scratch holds the counters, and then the partial sums."""
+
+    each: list[Launch]
+    partials: int
+    end: int
+
+
+def _launches(
+    device: Device, x: Spec, axes: list[Axis], tile: _Tile, scale: float, name: str
+) -> _Launches:
+    limits, acc = device.limits, accumulator(x)
+    images, channels, pixels = *x.shape[:2], count(x.shape[2:])
+    threads = min(_THREADS, limits.max_threads_per_block)
+    resident = resident_blocks(limits, threads, _REGISTERS)
+    settings: dict[str, str | int] = {
+        "Real": x.dtype,
+        "Acc": acc,
+        "kOperands": 1,
+        "kThreads": threads,
+        "kResidentBlocks": resident,
+        "kPlanar": tile.is_planar,
+        "kWidth": tile.width,
+        "kPixelLoads": tile.pixel_loads,
+        "kChannelLoads": tile.channel_loads,
+    }
+    program = Program("global_contrast.cu", tuple(settings.items()))
+
+    # Sums take as many pixels as they can, to have few parts, and the result as many channels.
+    summing = _lanes(threads, tile, pixels, channels, threads if tile.is_planar else 16)
+    writing = _lanes(threads, tile, pixels, channels, 32)
+    round_bytes = threads * tile.pixels * tile.channels * ITEMSIZE[x.dtype]
+    rounds = min(max(_TASK_BYTES[name] // round_bytes, 1), 8)
+    summed_pixels = rounds * summing[0] * tile.pixels
+    parts = ceil_div(pixels, summed_pixels)
+    groups_per_image = ceil_div(channels, summing[1] * tile.channels)
+    groups = ceil_div(images, threads // count(summing)) * groups_per_image
+    written_pixels, tasks = ceil_div(pixels, parts * groups_per_image), groups * parts
+    awaited = parts * groups_per_image if name == "forward" else parts
+    fixed: dict[str, Value] = {
+        "pixels": encode(axes),
+        "images": images,
+        "channels": channels,
+        "image_stride": x.strides[0],
+        "channel_stride": x.strides[1],
+        "summing": summing,
+        "writing": writing,
+        "summed_pixels": summed_pixels,
+        "written_pixels": written_pixels + -written_pixels % (writing[0] * tile.pixels),
+        "parts": parts,
+        "groups_per_image": groups_per_image,
+        "groups": groups,
+        "lag": min(awaited + _SLACK_BYTES // (rounds * round_bytes), tasks),
+        "scale": scale,
+    }
+    each = []
+    for entry, blocks in (("clear_counters", ceil_div(2 * groups + 1, threads)), (name, tasks)):
+        kernel = device.kernel(program, entry)
+        blocks = min(blocks, limits.multiprocessors * resident, limits.max_grid[0])
+        each.append(kernel.launcher(kernel.arguments.bind(fixed, _PER_CALL), blocks, threads))
+    sums_bytes = (1 + 3 * tile.channels) * ITEMSIZE[acc] if parts > 1 else 0
+    return _Launches(each, *offsets_of(16 * (groups + 1), tasks * summing[1] * sums_bytes)[1:])
 
 
 class ContrastPlan(TwoPassPlan):
@@ -99,78 +162,18 @@ class ContrastPlan(TwoPassPlan):
         limits, acc = site.device.limits, outputs.result.dtype
         axes = axes_of(x.shape, [dim for dim in memory_order(x) if dim > 1], [x])
         tile = _tile(x, axes, is_planar=gradient.strides[1] == pixels)
-        threads = min(_THREADS, limits.max_threads_per_block)
-        resident = resident_blocks(limits, threads, _REGISTERS)
-        settings: dict[str, str | int] = {
-            "Real": x.dtype,
-            "Acc": acc,
-            "kOperands": 1,
-            "kThreads": threads,
-            "kResidentBlocks": resident,
-            "kPlanar": tile.is_planar,
-            "kWidth": tile.width,
-            "kPixelLoads": tile.pixel_loads,
-            "kChannelLoads": tile.channel_loads,
-        }
-        program = Program("global_contrast.cu", tuple(settings.items()))
-
-        # Sums take as many pixels as they can, to have few parts, and the result as many channels.
-        summing = _lanes(threads, tile, pixels, channels, threads if tile.is_planar else 16)
-        writing = _lanes(threads, tile, pixels, channels, 32)
-        round_bytes = threads * tile.pixels * tile.channels * ITEMSIZE[x.dtype]
-        rounds = min(max(_TASK_BYTES // round_bytes, 1), 8)
-        summed_pixels = rounds * summing[0] * tile.pixels
-        parts = ceil_div(pixels, summed_pixels)
-        groups_per_image = ceil_div(channels, summing[1] * tile.channels)
-        groups = ceil_div(images, threads // count(summing)) * groups_per_image
-        written_pixels = ceil_div(pixels, parts * groups_per_image)
-        fixed: dict[str, Value] = {
-            "pixels": encode(axes),
-            "images": images,
-            "channels": channels,
-            "image_stride": x.strides[0],
-            "channel_stride": x.strides[1],
-            "summing": summing,
-            "writing": writing,
-            "summed_pixels": summed_pixels,
-            "written_pixels": written_pixels + -written_pixels % (writing[0] * tile.pixels),
-            "parts": parts,
-            "groups_per_image": groups_per_image,
-            "groups": groups,
-            "scale": self._scale,
-        }
-
-        def launcher(name: str, blocks: int, lag: int = 0) -> Launch:
-            kernel = site.device.kernel(program, name)
-            blocks = min(blocks, limits.multiprocessors * resident, limits.max_grid[0])
-            cached = (
-                16 * _CACHED_BYTES // ((lag + _WINDOW * blocks // 2) * rounds * round_bytes or 1)
-            )
-            packer = kernel.arguments.bind({**fixed, "lag": lag, "cached": cached}, _PER_CALL)
-            return kernel.launcher(packer, blocks, threads)
-
-        tasks, slack = groups * parts, _SLACK_BYTES // (rounds * round_bytes)
-        self._clear = launcher("clear_counters", ceil_div(2 * groups + 1, threads))
-        self._forward = launcher("forward", tasks, min(parts * groups_per_image + slack, tasks))
-        self._backward = launcher("backward", tasks, min(parts + slack, tasks))
-
-        # The counters, the partial sums, and in backward a Pull for each channel.
-        sums_bytes = (1 + 3 * tile.channels) * ITEMSIZE[acc]
-        self._partials = 16 * (groups + 1)
-        self._pulls = self._partials + (tasks * summing[1] * sums_bytes if parts > 1 else 0)
-        self.scratch_bytes = self._pulls
-        scratch = dense((self._pulls + 2 * ITEMSIZE[acc] * images * channels,), "uint8")
-        self._new_scratch = site.allocator(scratch)
+        self._forward, self._backward = (
+            _launches(site.device, x, axes, tile, self._scale, name) for name in _TASK_BYTES
+        )
+        self.scratch_bytes = self._forward.end
+        pulls_bytes = 2 * ITEMSIZE[acc] * images * channels
+        self._new_scratch = site.allocator(dense((self._backward.end + pulls_bytes,), "uint8"))
 
         self._by_planes = None
-        fits = (
-            pixels * (ITEMSIZE[x.dtype] + ITEMSIZE[acc])
-            <= limits.max_cluster * limits.shared_per_block
-        )
+        fits = 2 * pixels * (ITEMSIZE[x.dtype] + ITEMSIZE[acc]) <= limits.shared_per_block
         if tile.is_planar and len(axes) == 1 and fits:
-            planes = x._replace(
-                shape=(images, channels, pixels), strides=(*x.strides[:2], *axes[0].strides)
-            )
+            strides = (*x.strides[:2], *axes[0].strides)
+            planes = x._replace(shape=(images, channels, pixels), strides=strides)
             centres = Spec((images, channels, 1), (3 * channels, 3, 0), acc)
             variables = planes, dense((images, 1, pixels), acc), centres, NUMBER
             self._by_planes = cache(partial(first_gradient_plan, site, _PLANE, variables, x.dtype))
@@ -191,9 +194,9 @@ class ContrastPlan(TwoPassPlan):
             self._site.backend.fill(arrays[1], self._of_nothing)
             self._site.backend.fill(arrays[2], 0)
             return
-        values = (inputs[0], saved, scratch, scratch + self._partials, result, 0, 0, 0)
-        self._clear(stream, *values)
-        self._forward(stream, *values)
+        partials = scratch + self._forward.partials
+        for launch in self._forward.each:
+            launch(stream, inputs[0], saved, scratch, partials, result, 0, 0, 0)
 
     def backward(
         self,
@@ -217,7 +220,7 @@ class ContrastPlan(TwoPassPlan):
                 stream, False, variables, scratch, 0, 0, to, self._scale, None
             )
             return [made]
-        values = (inputs[0], saved, scratch, scratch + self._partials, gradients[0])
-        for launch in (self._clear, self._backward):
-            launch(stream, *values, scratch + self._pulls, upstream, upstream_stride)
+        values = (inputs[0], saved, scratch, scratch + self._backward.partials, gradients[0])
+        for launch in self._backward.each:
+            launch(stream, *values, scratch + self._backward.end, upstream, upstream_stride)
         return [made]

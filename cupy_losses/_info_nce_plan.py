@@ -13,7 +13,7 @@ from ._grid import block_for
 from ._schedules import ceil_div
 from ._sums import Sum
 from .classification import CROSS_ENTROPY
-from .interop.blas import Product, matrix, transposed
+from .interop.blas import Product, blas_for, matrix, transposed
 from .interop.op import Addresses, Array, Options, Outputs, Specs, TwoPassPlan
 from .interop.site import Site
 from .interop.spec import ITEMSIZE, NUMBER, Spec, dense, offsets_of
@@ -76,7 +76,7 @@ class InfoNcePlan(TwoPassPlan):
         ]
         queries_at, keys_at = (matrix(n, features, dtype) for n in (rows, columns))
         logits_at = matrix(rows, columns, dtype, pitch)
-        self._multiply = Product(site, logits_at, queries_at, transposed(keys_at))
+        self._multiply = Product(logits_at, queries_at, transposed(keys_at))
 
         # For each direction: the plan, and where its losses, its saved state and its scratch go.
         self._directions = []
@@ -117,8 +117,8 @@ class InfoNcePlan(TwoPassPlan):
         )
         self._new_own = site.allocator(dense((self._own[-1],), "uint8"))
         self._products = [
-            Product(site, matrix(rows, features, acc), logits_at, keys_at),
-            Product(site, matrix(columns, features, acc), transposed(logits_at), queries_at),
+            Product(matrix(rows, features, acc), logits_at, keys_at),
+            Product(matrix(columns, features, acc), transposed(logits_at), queries_at),
         ]
 
         def back(x: Spec, scale: Spec | None) -> FormulaPlan:
@@ -146,7 +146,7 @@ class InfoNcePlan(TwoPassPlan):
         spare = scratch + self._spare
         self._units[0].forward(stream, False, (query, scale), spare, 0, 0, (queries_at, 0), 1, None)
         self._units[1].forward(stream, False, (keys, 0), spare, 0, 0, (keys_at, 0), 1, None)
-        self._multiply(stream, logits, queries_at, keys_at)
+        self._multiply(blas_for(self._site, stream), logits, queries_at, keys_at)
         values = (logits, scratch, losses, result, 0, 0, 0)
         self._count_up(stream, *values)
         given, none = (logits, scratch, 0, 0), (0, 0, 0, 0)
@@ -174,8 +174,9 @@ class InfoNcePlan(TwoPassPlan):
         own = self._site.backend.address(made[0])
         slopes, factor, terms, g, _ = (own + offset for offset in self._own)
         self._differentiate(stream, logits, 0, losses, 0, slopes, upstream, factor)
+        blas = blas_for(self._site, stream)
         if to_query or to_scale:
-            self._products[0](stream, g, slopes, keys_at)
+            self._products[0](blas, g, slopes, keys_at)
         if to_query:
             self._backs[0]().backward(
                 stream, (query, g, scale), 0, (to_query, 0, 0), nan, factor, 0, 0, None
@@ -186,7 +187,7 @@ class InfoNcePlan(TwoPassPlan):
             )
             made += self._scale_sum()(stream, terms, to_scale)
         if to_keys:
-            self._products[1](stream, g, slopes, queries_at)
+            self._products[1](blas, g, slopes, queries_at)
             self._backs[1]().backward(
                 stream, (keys, g, 0), 0, (to_keys, 0, 0), nan, factor, 0, 0, None
             )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 from . import _recurrent_schedules
@@ -12,13 +12,16 @@ from ._positions import axes_of
 from ._recurrent_layer import CELLS, Layer, Settings, layer_of, saved_of
 from ._schedules import ceil_div
 from ._sums import Sum
-from .interop.blas import Product, matrix, transposed
+from .interop.blas import Product, blas_for, matrix, transposed
 from .interop.op import Addresses, Array, Options, Outputs, Specs, TwoPassPlan
 from .interop.site import Site
 from .interop.spec import ITEMSIZE, Spec, dense, offsets_of
 from .kernels_cu.arguments import Value
 from .kernels_cu.device import Launch, Stream
 from .kernels_cu.sources import Program
+
+# Up to here the directions share a call of cuBLAS. It splits only single products along their rows.
+_FEW_ROWS = 2048
 
 _STAGING = (
     *("parameters", "input_weights", "recurrent_weights", "bias"),
@@ -39,7 +42,8 @@ def _pitch_in_place(input: Spec, layer: Layer, has_padding: bool) -> int | None:
 class _Backward(NamedTuple):
     to_input: Product
     to_input_weights: Product
-    to_recurrent_weights: Product  # of one direction
+    to_recurrent_weights: Product
+    recurrent_places: list[tuple[int, int, int]]  # of its operands, for each time that it is called
     to_bias: Sum
     places: list[int]  # in its own memory
     stage_input: Launch
@@ -100,11 +104,10 @@ class RecurrentPlan(TwoPassPlan):
 
         # The slots that the input feeds. A GRU's last is not among them.
         fed = layer.width - (layer.slots - layer.gates) * layer.padded
-        self._product = partial(Product, site, tf32=site.backend.recurrent_tf32)
         self._input = matrix(layer.rows, layer.padded_features, layer.dtype, pitch)
         self._weights = matrix(fed, layer.padded_features, layer.dtype)
         slots = matrix(layer.rows, fed, layer.accumulator, layer.width)
-        self._project = self._product(slots, self._input, transposed(self._weights))
+        self._project = Product(slots, self._input, transposed(self._weights))
 
         # The scratch would live as long as the saved state, so the staged input is not part of it.
         size = ITEMSIZE[layer.dtype]
@@ -140,9 +143,10 @@ class RecurrentPlan(TwoPassPlan):
         made = [self._new_staged()] if self._staged_rows else []
         staged = self._site.backend.address(made[0]) if made else input
         self._stage(stream, *parameters, w_ih, w_hh, bias, input, given_lengths, staged, lengths)
-        self._project(stream, slots, staged, w_ih)
+        blas = blas_for(self._site, stream, self._site.backend.recurrent_tf32())
+        self._project(blas, slots, staged, w_ih)
         inner = (w_hh, bias, lengths, offsets, slots, before, last_h)
-        self._walks[0].run(stream, scratch, *inner, output, h_0, c_0, h_n, c_n, 1, 1, 1)
+        self._walks[0].run(stream, blas, scratch, *inner, output, h_0, c_0, h_n, c_n, 1, 1, 1)
         if box:
             box.wait()
         return made
@@ -152,18 +156,28 @@ class RecurrentPlan(TwoPassPlan):
         layer, dtype, wide = self._layer, self._layer.dtype, self._layer.accumulator
         rows, padded, (_, fed, pitch) = layer.rows, layer.padded, self._weights.shape
         slopes = matrix(rows, fed, dtype, layer.width)
+        gated, slots, size = layer.gates * padded, layer.slots * padded, ITEMSIZE[dtype]
+        together = layer.directions if rows <= _FEW_ROWS else 1
         return _Backward(
-            self._product(
+            Product(
                 matrix(rows, layer.features, dtype),
                 slopes,
                 matrix(fed, layer.features, dtype, pitch),
             ),
-            self._product(matrix(fed, pitch, wide), transposed(slopes), self._input),
-            self._product(
-                matrix(layer.gates * padded, padded, wide),
-                transposed(matrix(rows, layer.gates * padded, dtype, layer.width)),
-                matrix(rows, padded, dtype, layer.directions * padded),
+            Product(matrix(fed, pitch, wide), transposed(slopes), self._input),
+            Product(
+                matrix(gated, padded, wide, stack=(together, gated * padded)),
+                transposed(matrix(rows, gated, dtype, layer.width, (together, slots))),
+                matrix(rows, padded, dtype, layer.directions * padded, (together, padded)),
             ),
+            [
+                (
+                    d * gated * padded * ITEMSIZE[wide],
+                    ((d + 1) * slots - gated) * size,
+                    d * padded * size,
+                )
+                for d in range(layer.directions // together)
+            ],
             Sum(self._site, dense((rows, layer.width), dtype), dense((layer.width,), wide)),
             offsets_of(
                 rows * layer.width * ITEMSIZE[dtype],
@@ -191,7 +205,7 @@ class RecurrentPlan(TwoPassPlan):
         hint: int,
         arrays: object,
     ) -> list[Array]:
-        layer, plan, made = self._layer, self._backward, [self._new_own()]
+        plan, made = self._backward, [self._new_own()]
         input, *_, given_lengths, offsets = inputs
         to_input, *to_parameters, to_h_0, to_c_0, _, _ = gradients
         w_ih, w_hh, bias, lengths, slots, before, last_h, _ = [saved + at for at in self._saved]
@@ -199,23 +213,20 @@ class RecurrentPlan(TwoPassPlan):
         slopes, to_ih, to_hh, to_bias, staged, scratch, _ = [own + at for at in plan.places]
         (output, h_n, c_n), strides = (*upstream, 0)[:3], (*upstream_stride, 0)[:3]
         inner = (w_hh, bias, lengths, offsets, slots, before, slopes)
-        self._walks[1].run(stream, scratch, *inner, output, to_h_0, to_c_0, h_n, c_n, *strides)
+        blas = blas_for(self._site, stream, self._site.backend.recurrent_tf32())
+        self._walks[1].run(
+            stream, blas, scratch, *inner, output, to_h_0, to_c_0, h_n, c_n, *strides
+        )
 
         if to_input:
-            plan.to_input(stream, to_input, slopes, w_ih)
+            plan.to_input(blas, to_input, slopes, w_ih)
         if any(to_parameters[::4]):
             if self._staged_rows:
                 plan.stage_input(stream, *[0] * 11, input, given_lengths, staged, 0)
-            plan.to_input_weights(stream, to_ih, slopes, staged if self._staged_rows else input)
-        units = layer.padded * ITEMSIZE[layer.dtype]
-        for direction, wanted in enumerate(to_parameters[1::4]):
-            if wanted:
-                plan.to_recurrent_weights(
-                    stream,
-                    to_hh + direction * layer.gates * layer.padded**2 * ITEMSIZE[layer.accumulator],
-                    slopes + ((direction + 1) * layer.slots - layer.gates) * units,
-                    last_h + direction * units,
-                )
+            plan.to_input_weights(blas, to_ih, slopes, staged if self._staged_rows else input)
+        if any(to_parameters[1::4]):
+            for out, left, right in plan.recurrent_places:
+                plan.to_recurrent_weights(blas, to_hh + out, slopes + left, last_h + right)
         if any(to_parameters[2::4] + to_parameters[3::4]):
             made += plan.to_bias(stream, slopes, to_bias)
         if any(to_parameters):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ._recurrent_layer import CELLS, Layer
 from ._schedules import ceil_div, resident_blocks, shared_room
-from .interop.blas import Product, matrix, transposed
+from .interop.blas import Blas, Product, matrix, transposed
 from .interop.site import Site
 from .interop.spec import ITEMSIZE, Spec, offsets_of
 from .kernels_cu.arguments import Value
@@ -19,8 +19,8 @@ from .kernels_cu.sources import Program
 _THREADS, _REGISTERS = 512, 128
 _WEIGHT_REGISTERS = 80
 _LEAST_BLOCKS = 4  # of 4 by 4 weights in a thread: with fewer, adding up the shares costs more
-_FEW_STORED = 3  # so many blocks cost less in shared memory than a larger cluster's barrier does
-_CLUSTERS = (1, 2, 4, 8)
+# For each size of cluster, how many blocks of weights cost less in shared memory than the next.
+_CLUSTERS = {1: 3, 2: 1, 4: 1, 8: 0}
 # Multiplications in a step on each multiprocessor, past which a launch and a product on the tensor
 # cores take less time.
 _MOST_PERSISTENT_WORK = 1_500_000
@@ -36,7 +36,7 @@ _PER_CALL = (*_ARRAYS, "turn", "offered", "received", "states")
 class Walk(NamedTuple):
     """Forward's or backward's."""
 
-    run: Callable[..., None]  # takes the stream, the scratch, then the fields of _ARRAYS
+    run: Callable[..., None]  # takes the stream, a Blas, the scratch, then the fields of _ARRAYS
     scratch_bytes: int = 0
 
 
@@ -87,7 +87,7 @@ def residence(gates: int, padded: int, size: int, limits: DeviceLimits) -> Resid
         sizes = (stored + units) * 4 * size, each * 4 * size
         if sum(sizes) <= shared_room(limits, 1, 0):
             found = Residence(cluster, units, threads, in_registers, (forward, backward), *sizes)
-            if max(forward.blocks, backward.blocks) <= in_registers + _FEW_STORED:
+            if max(forward.blocks, backward.blocks) <= in_registers + _CLUSTERS[cluster]:
                 break
     return found
 
@@ -144,7 +144,7 @@ def _persistent(site: Site, layer: Layer, fixed: dict[str, Value], found: Reside
             threads,
             fixed_bytes + tile * sequence_bytes,
         )
-        return Walk(lambda stream, _, *arrays: launch(stream, *arrays, 0, 0, 0, 0))
+        return Walk(lambda stream, _blas, _scratch, *arrays: launch(stream, *arrays, 0, 0, 0, 0))
 
     return [walk("forward"), walk("backward")]
 
@@ -165,11 +165,7 @@ def _by_steps(site: Site, layer: Layer, fixed: dict[str, Value], kernel: Kernel)
     weights = transposed(weights) if kernel.name == "forward" else weights
     _, offers, receives = weights.shape
     multiply = Product(
-        site,
-        stack(batch, receives, layer.accumulator),
-        stack(batch, offers, layer.dtype),
-        weights,
-        tf32=site.backend.recurrent_tf32,
+        stack(batch, receives, layer.accumulator), stack(batch, offers, layer.dtype), weights
     )
     wide = ITEMSIZE[layer.accumulator]
     *places, end = offsets_of(
@@ -178,12 +174,11 @@ def _by_steps(site: Site, layer: Layer, fixed: dict[str, Value], kernel: Kernel)
         2 * units * wide,
     )
 
-    def run(stream: Stream, scratch: int, *arrays: int) -> None:
+    def run(stream: Stream, blas: Blas, scratch: int, *arrays: int) -> None:
         offered, received, states = (scratch + place for place in places)
-        repeat = multiply.bound(stream, received, offered, arrays[0])
         for turn in range(layer.steps + 1):
             if turn:
-                repeat()
+                multiply(blas, received, offered, arrays[0])
             launch(stream, *arrays, turn, offered, received, states)
 
     return Walk(run, end)

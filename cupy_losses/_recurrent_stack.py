@@ -13,6 +13,12 @@ from .interop.dispatch import operation
 from .interop.op import Array, Call, Op, Options
 from .interop.transforms import vjp
 
+MAX_LAYERS = 256
+
+_NAMES = [
+    [f"{kind}_l{number}{end}" for end in ("", "_reverse") for kind in KINDS]
+    for number in range(MAX_LAYERS)
+]
 _LAYER = Op("recurrent", INPUTS, 3, (), check_options, describe, RecurrentPlan, True).registered()
 
 
@@ -23,22 +29,22 @@ def _layer(*inputs: Array, options: Options) -> Call:
 
 def _names_by_layer(params: object) -> list[list[str]]:
     """Each layer's names in the order of `PARAMETERS`, whether or not it has them all."""
-    if not isinstance(params, Mapping):
+    if not isinstance(params, dict | Mapping):
         raise TypeError(
             f"params must map torch's names, such as 'weight_ih_l0', to arrays, but is a "
             f"{type(params).__name__}"
         )
-    layers: list[list[str]] = []
-    while not layers or f"weight_ih_l{len(layers)}" in params:
-        layers.append([f"{kind}_l{len(layers)}{end}" for end in ("", "_reverse") for kind in KINDS])
-    has = [True, True, "bias_ih_l0" in params, "bias_ih_l0" in params]
-    has += [each and "weight_ih_l0_reverse" in params for each in has]
-    needed = [name for names in layers for name, each in zip(names, has, strict=True) if each]
+    count = 1
+    while count < MAX_LAYERS and _NAMES[count][0] in params:
+        count += 1
+    layers, first = _NAMES[:count], _NAMES[0]
+    kinds, ends = 4 if first[2] in params else 2, (0, 4) if first[4] in params else (0,)
+    needed = [name for names in layers for end in ends for name in names[end : end + kinds]]
     if missing := [name for name in needed if params.get(name) is None]:
         raise ValueError(f"params lacks {missing}")
     if len(params) != len(needed):
         extra = [name for name in params if name not in needed]
-        raise ValueError(f"params has {extra}, which do not belong with the rest")
+        raise ValueError(f"params has {extra}, which fit none of up to {MAX_LAYERS} such layers")
     return layers
 
 
@@ -108,10 +114,12 @@ class Stack:
         if len(self._names) > 1:
             part = slice(number * self._directions, (number + 1) * self._directions)
             states = [state[part] if getattr(state, "shape", None) else state for state in states]
-        return [self._batched(state) for state in states]
+        return [self._batched(state) for state in states] if self._is_unbatched else list(states)
 
     def _joined(self, by_layer: Sequence[Sequence[Array]]) -> Any:
         """h, or for an LSTM (h, c), of all layers."""
+        if len(by_layer) == 1 and not self._is_unbatched:  # the usual case, in less time
+            return tuple(by_layer[0][:2]) if len(self._states) == 2 else by_layer[0][0]
         each = [[layer[i] for layer in by_layer] for i in range(len(self._states))]
         states = [
             None if parts[0] is None else self._as_given(concatenate(parts)) for parts in each

@@ -181,7 +181,7 @@ def rows(
     registers: int,
     across: bool = False,
 ) -> Schedule:
-    exchange = (threads if across else 32) * layout.stats_bytes
+    exchange = (threads if across else 40) * layout.stats_bytes  # a multiple of 32 bytes
     resident = resident_blocks(limits, threads, registers)
     slots = ceil_div(layout.classes // _width(layout), group)
     slot_bytes = threads * _width(layout) * layout.element_bytes

@@ -7,9 +7,8 @@ half types, and chooses TF32 for one call rather than for the process. On the ho
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
-from functools import cache, partial
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +20,7 @@ from .spec import ITEMSIZE, Spec, byte_range
 
 _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
-_ANY_ALGORITHM, _DEFAULT_MATH = -1, 0
+_ANY_WAY, _DEFAULT_MATH = -1, 0
 
 
 def matrix(
@@ -36,18 +35,28 @@ def transposed(spec: Spec) -> Spec:
     return Spec((stack, columns, rows), (apart, along, down), spec.dtype)
 
 
+class Blas(NamedTuple):
+    """The library's handle, ready for products on one stream until the library uses it again."""
+
+    handle: ctypes.c_void_p | None  # None on the host
+    tf32: bool
+
+
+def blas_for(site: Site, stream: Stream, tf32: bool | None = None) -> Blas:
+    """With `tf32` None, float32 follows the handle's own setting."""
+    if site.place == HOST:
+        return Blas(None, False)
+    handle = ctypes.c_void_p(site.backend.blas_handle(stream))
+    if tf32 is False:
+        _cublas().cublasSetMathMode(handle, _DEFAULT_MATH)  # torch sets its own before each use
+    return Blas(handle, bool(tf32))
+
+
 class Product:
-    """out = left @ right. Each spec is a `matrix`, and `left` and `right` may be `transposed`.
+    """out = left @ right. Each spec is a `matrix`, and `left` and `right` may be `transposed`."""
 
-    `tf32` is asked at each call. Without it, float32 follows the handle's own setting.
-    """
-
-    def __init__(
-        self, site: Site, out: Spec, left: Spec, right: Spec, tf32: Callable[[], bool] | None = None
-    ) -> None:
-        self._specs, self._get_handle = (out, left, right), site.backend.blas_handle
-        self._on_gpu = site.place != HOST and 0 not in out.shape
-        self._tf32 = tf32 if left.dtype == "float32" else None
+    def __init__(self, out: Spec, left: Spec, right: Spec) -> None:
+        self._specs, self._is_empty = (out, left, right), 0 in out.shape
         is_double, i32, i64 = out.dtype == "float64", ctypes.c_int, ctypes.c_int64
         scalar = ctypes.c_double if is_double else ctypes.c_float
 
@@ -63,28 +72,19 @@ class Product:
         sizes, one, zero = (columns, rows, left.shape[2]), scalar(1), scalar(0)
         head = flip_a, flip_b, *map(i64, sizes), ctypes.byref(one)
         self._between = head, a, (*b, ctypes.byref(zero)), (*c, i64(stack))
-        self._compute = _COMPUTE_64F if is_double else _COMPUTE_32F
+        exact = _COMPUTE_64F if is_double else _COMPUTE_32F
+        self._compute = exact, _COMPUTE_TF32 if left.dtype == "float32" else exact
 
-    def __call__(self, stream: Stream, out: int, left: int, right: int) -> None:
-        self.bound(stream, out, left, right)()
-
-    def bound(self, stream: Stream, out: int, left: int, right: int) -> Callable[[], None]:
-        """The product of these addresses, to be repeated until the handle is used for another."""
-        if not self._on_gpu:
-            return partial(_on_the_host, *map(_view, self._specs, (out, left, right)))
-        cublas, at, compute = _cublas(), ctypes.c_void_p, self._compute
-        handle, (head, a, b, c) = at(self._get_handle(stream)), self._between
-        if self._tf32 and self._tf32():
-            compute = _COMPUTE_TF32
-        elif self._tf32:
-            cublas.cublasSetMathMode(handle, _DEFAULT_MATH)  # torch sets its own before each use
-        values = handle, *head, at(right), *a, at(left), *b, at(out), *c, compute, _ANY_ALGORITHM
-
-        def multiply() -> None:
-            if status := cublas.cublasGemmStridedBatchedEx_64(*values):
-                raise RuntimeError(f"cuBLAS gave status {status} for a product of {self._specs}")
-
-        return multiply
+    def __call__(self, blas: Blas, out: int, left: int, right: int) -> None:
+        (handle, tf32), (head, a, b, c), at = blas, self._between, ctypes.c_void_p
+        if self._is_empty:
+            return
+        if handle is None:
+            _on_the_host(*map(_view, self._specs, (out, left, right)))
+        elif status := _cublas().cublasGemmStridedBatchedEx_64(
+            handle, *head, at(right), *a, at(left), *b, at(out), *c, self._compute[tf32], _ANY_WAY
+        ):
+            raise RuntimeError(f"cuBLAS gave status {status} for a product of {self._specs}")
 
 
 @cache

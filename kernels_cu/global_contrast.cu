@@ -51,7 +51,6 @@ struct Args {
   i64 groups_per_image;
   i64 groups;
   i64 lag;
-  i64 cached;  // of each 16 tasks, how many L2 is asked to keep: were it too many, it would keep none
   double scale;
   const Real* input;
   Centre* centres;  // of each image and channel, saved for backward
@@ -92,12 +91,10 @@ struct Seat {
 struct Task {
   i64 group, first_pixel, end;
   int first_channel;
-  bool is_cached;
   Seat seat;
 
   DEVICE Task(const Args& a, u32 number) : group(number / u32(a.parts)), seat(a, a.summing, u32(group) / u32(a.groups_per_image)) {
     first_channel = u32(group) % u32(a.groups_per_image) * seat.channel_lanes * kChannels;
-    is_cached = number % 16 < a.cached;
     first_pixel = number % u32(a.parts) * a.summed_pixels;
     end = smaller(first_pixel + a.summed_pixels, a.pixels.count);
   }
@@ -113,16 +110,12 @@ struct Tile {
     for (int p = 0; p < kPixelLoads; ++p) {
       pixels[p] = a.input + seat.image * a.image_stride + locate(a.pixels, seat.safe_pixel(a, first_pixel, p * kPixelPack)).of[0];
     }
-    const auto load = [&](bool is_last) {
 #pragma unroll
-      for (int c = 0; c < kChannelLoads; ++c) {
-        const i64 offset = seat.safe_channel(a, first_channel, c * kChannelPack) * a.channel_stride;
+    for (int c = 0; c < kChannelLoads; ++c) {
+      const i64 offset = seat.safe_channel(a, first_channel, c * kChannelPack) * a.channel_stride;
 #pragma unroll
-        for (int p = 0; p < kPixelLoads; ++p) packs[c][p] = Pack<Real, kWidth>::load(pixels[p] + offset, is_last);
-      }
-    };
-    if (last_use) load(true);  // one branch, so that all the loads are in flight together
-    else load(false);
+      for (int p = 0; p < kPixelLoads; ++p) packs[c][p] = Pack<Real, kWidth>::load(pixels[p] + offset, last_use);
+    }
   }
 
   DEVICE Acc operator()(int c, int p) const { return packs[c / kChannelPack][p / kPixelPack].get<Acc>(c % kChannelPack + p % kPixelPack); }
@@ -149,7 +142,7 @@ struct Moments {
   Centre of[kChannels];
 
   static DEVICE Moments over(const Args& a, const Task& task, i64 first) {
-    const Tile x(a, task.seat, task.first_channel, first, !task.is_cached);
+    const Tile x(a, task.seat, task.first_channel, first, false);
     // A tile's few values are taken relative to the first of them.
     Moments moments = {};
 #pragma unroll
@@ -195,7 +188,7 @@ struct Pulls {
   Acc total, weighted[kChannels];
 
   static DEVICE Pulls over(const Args& a, const Task& task, i64 first) {
-    const Tile x(a, task.seat, task.first_channel, first, !task.is_cached);
+    const Tile x(a, task.seat, task.first_channel, first, false);
     const Upstream g(a, task.seat, first);
     const auto has = [&](int p) { return task.seat.pixel(first, p / kPixelPack * kPixelPack) < task.end; };
     Pulls pulls = {};

@@ -28,7 +28,7 @@ constexpr int kWarps = kThreads / 32;
 // Elements before the first piece and after the last, for each thread.
 constexpr int kEdges = kAligned ? 0 : (2 * (kWidth - 1) + kGroup - 1) / kGroup;
 static_assert(kGroup <= 32 || kGroup >= kThreads, "a row wider than a warp takes whole blocks");
-static_assert((kAcross ? kThreads : 32) * sizeof(Stats) <= kExchangeBytes, "room for merge_group");
+static_assert((kAcross ? kThreads : 33) * sizeof(Stats) <= kExchangeBytes, "room for merge_group");
 
 using Wide = Piece<kWidth>;
 
@@ -130,14 +130,17 @@ DEVICE void merge_group(Stats& stats) {
   if constexpr (kGroup > 32) {
     Stats* of_warp = reinterpret_cast<Stats*>(dynamic_shared());
     if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = stats;
-    if constexpr (kCluster > 1) cluster_arrive(), cluster_wait();
-    else __syncthreads();
-    stats = Stats::empty();
-    for (int warp = threadIdx.x % 32; warp < kWarps * kCluster; warp += 32) {
-      if constexpr (kCluster > 1) stats.merge(*cluster_peer(of_warp + warp % kWarps, warp / kWarps));
-      else stats = of_warp[warp];
-    }
+    __syncthreads();  // every warp's are in place
+    stats = threadIdx.x % 32 < kWarps ? of_warp[threadIdx.x % 32] : Stats::empty();
     stats.merge_lanes<32>();
+    if constexpr (kCluster > 1) {
+      // One from each block, since reading another block's memory is slow.
+      Stats* of_block = of_warp + 32;
+      if (threadIdx.x == 0) *of_block = stats;
+      cluster_arrive(), cluster_wait();
+      stats = threadIdx.x % 32 < kCluster ? *cluster_peer(of_block, threadIdx.x % 32) : Stats::empty();
+      stats.merge_lanes<32>();
+    }
     // No block may write its next row's statistics, or exit, while these are being read. A cluster
     // waits for that after its stores, where the wait is free.
     if constexpr (kCluster > 1) cluster_arrive();

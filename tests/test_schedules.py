@@ -121,7 +121,7 @@ def test_formulas_give_the_same_bits_in_one_pass_and_two(backend, case):
         ((3, 6, 100, 92), F32, contiguous),  # several parts and groups, each with a ragged end
         ((301, 6, 2, 2), F32, contiguous),  # several images in a block
         ((2, 601, 4, 3), F32, contiguous),  # many channels of few pixels
-        ((2, 3, 129, 131), BF16, offset),
+        ((2, 3, 149, 151), BF16, offset),  # planes too large for a block
         ((2, 24, 70, 61), F16, channels_last),
         ((2, 70, 31, 30), F64, channels_last),
         ((3, 2, 50, 41), F64, transposed),
