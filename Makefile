@@ -30,11 +30,13 @@ sanitize: $(VENV)/has-tools
 	$(RUN) pytest --numprocesses auto --maxprocesses 8 --capture sys -k "numpy or sanitizer" \
 		tests/test_schedules.py tests/test_sanitizers.py
 
-# Every schedule on the GPU. Needs compute-sanitizer, from the CUDA toolkit.
+# Every schedule on the GPU. Needs compute-sanitizer, from the CUDA toolkit. It leaves out cuBLAS's
+# nvjet kernels, in which racecheck reports hazards of their own.
 sanitize-gpu: $(VENV)/has-tools
 	for tool in memcheck racecheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-		--report-api-errors no $(RUN) pytest -k torch_cuda tests/test_schedules.py || exit; \
+		--report-api-errors no --kernel-name-exclude kns=nvjet \
+		$(RUN) pytest -k torch_cuda tests/test_schedules.py || exit; \
 	done
 
 $(VENV)/has-package: pyproject.toml

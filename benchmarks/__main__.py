@@ -68,7 +68,8 @@ def main() -> None:
 
     rate = timing.copy_rate()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, copy {rate / 1e6:.2f} TB/s")
-    print("Microseconds per step (peak MiB beyond the inputs)\n")
+    print("Microseconds per step (peak MiB beyond the inputs).", end=" ")
+    print(f"An empty autograd Function takes {timing.empty_step():.0f}.\n")
     print("| workload | floor |", " | ".join(arguments.only), "|")
     print("|---|" + "--:|" * (len(arguments.only) + 1))
     for workload in chosen:

@@ -95,7 +95,8 @@ def main() -> None:
         parser.error("the benchmarks need a GPU and a CUDA build of torch")
 
     version = torch.backends.cudnn.version()
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {version}\n")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {version}")
+    print(f"An empty autograd Function takes {timing.empty_step():.0f}.\n")
     print("| workload |", " | ".join(arguments.only), "|")
     print("|---|" + "--:|" * len(arguments.only))
     for workload in WORKLOADS:

@@ -35,6 +35,22 @@ def peak_mib(step: Step) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
+class _Nothing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: object, x: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(x)
+
+    @staticmethod
+    def backward(ctx: object, upstream: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(upstream)
+
+
+def empty_step() -> float:
+    """Microseconds for an autograd Function that only allocates, which show the host's speed."""
+    x = torch.zeros((), device="cuda", requires_grad=True)
+    return microseconds(lambda: torch.autograd.grad(_Nothing.apply(x), x))[0]
+
+
 def copy_rate() -> float:
     """Bytes read plus bytes written per microsecond, in a 2 GiB copy on the device."""
     source = torch.randn(2**29, device="cuda")

@@ -19,8 +19,8 @@ from .kernels_cu.arguments import Value
 from .kernels_cu.device import Device, Launch, Stream
 from .kernels_cu.sources import Program
 
-_THREADS, _REGISTERS = 256, 128
-_LOADS = 16  # that a thread has in flight
+_THREADS = 256
+_LOADS = {"forward": 16, "backward": 8}  # that a thread has in flight
 _TASK_BYTES = {"forward": 128 * 1024, "backward": 64 * 1024}
 # How far the second step trails the first, beyond the sums that it needs. With less it would wait
 # for them, and with more its data would have left L2.
@@ -62,13 +62,13 @@ class _Tile(NamedTuple):
         return self.channel_loads * (1 if self.is_planar else self.width)
 
 
-def _tile(x: Spec, axes: list[Axis], is_planar: bool) -> _Tile:
+def _tile(x: Spec, axes: list[Axis], is_planar: bool, loads: int) -> _Tile:
     size, channels = ITEMSIZE[x.dtype], Axis(x.shape[1], x.strides[1:2])
     *outer, inner = (channels, *axes) if is_planar else (*axes, channels)
     steps = [axis.strides[0] for axis in (Axis(x.shape[0], x.strides[:1]), *outer) if axis.size > 1]
     width = gcd(16 // size, inner.size, x.misalignment // size, *steps)
     width = width if inner.strides[0] == 1 else 1
-    loads = _LOADS // 2 if width == 8 else _LOADS
+    loads = loads // 2 if width == 8 else 16 if width * size < 8 else loads
     # Channels that a thread takes together share its loads of the upstream gradient.
     channel_loads = min(channels.size, 4) if is_planar else 1
     return _Tile(is_planar, width, min(loads // channel_loads, 8), channel_loads)
@@ -92,12 +92,13 @@ class _Launches(NamedTuple):
 
 
 def _launches(
-    device: Device, x: Spec, axes: list[Axis], tile: _Tile, scale: float, name: str
+    device: Device, x: Spec, axes: list[Axis], is_planar: bool, scale: float, name: str
 ) -> _Launches:
     limits, acc = device.limits, accumulator(x)
     images, channels, pixels = *x.shape[:2], count(x.shape[2:])
     threads = min(_THREADS, limits.max_threads_per_block)
-    resident = resident_blocks(limits, threads, _REGISTERS)
+    tile = _tile(x, axes, is_planar, _LOADS[name])
+    resident = resident_blocks(limits, threads, 128 if tile.width * ITEMSIZE[x.dtype] >= 8 else 80)
     settings: dict[str, str | int] = {
         "Real": x.dtype,
         "Acc": acc,
@@ -161,9 +162,9 @@ class ContrastPlan(TwoPassPlan):
         self._pixels, self._scale = float(pixels), 1 / (channels * pixels) if normalize else 1.0
         limits, acc = site.device.limits, outputs.result.dtype
         axes = axes_of(x.shape, [dim for dim in memory_order(x) if dim > 1], [x])
-        tile = _tile(x, axes, is_planar=gradient.strides[1] == pixels)
+        is_planar = gradient.strides[1] == pixels
         self._forward, self._backward = (
-            _launches(site.device, x, axes, tile, self._scale, name) for name in _TASK_BYTES
+            _launches(site.device, x, axes, is_planar, self._scale, name) for name in _TASK_BYTES
         )
         self.scratch_bytes = self._forward.end
         pulls_bytes = 2 * ITEMSIZE[acc] * images * channels
@@ -171,7 +172,7 @@ class ContrastPlan(TwoPassPlan):
 
         self._by_planes = None
         fits = 2 * pixels * (ITEMSIZE[x.dtype] + ITEMSIZE[acc]) <= limits.shared_per_block
-        if tile.is_planar and len(axes) == 1 and fits:
+        if is_planar and len(axes) == 1 and fits:
             strides = (*x.strides[:2], *axes[0].strides)
             planes = x._replace(shape=(images, channels, pixels), strides=strides)
             centres = Spec((images, channels, 1), (3 * channels, 3, 0), acc)

@@ -85,7 +85,7 @@ class Saved(NamedTuple):
 
 def saved_of(layer: Layer) -> Saved:
     units, wide = layer.rows * layer.directions * layer.padded, ITEMSIZE[layer.accumulator]
-    sizes = units * layer.slots * wide, units * wide * (layer.gates > 1)
+    sizes = units * layer.slots * wide, units * wide if layer.gates > 1 else 0
     last_h = units * ITEMSIZE[layer.dtype]
     return Saved(*offsets_of(*layer.weight_bytes(layer.dtype), 4 * layer.batch, *sizes, last_h))
 
@@ -98,7 +98,7 @@ def layer_of(specs: Specs, options: Options) -> Layer:
     if offsets and lengths:
         steps, batch = offsets.shape[0] - 1, lengths.shape[0]
     else:
-        steps, batch = input.shape[batch_first], input.shape[not batch_first]
+        steps, batch = input.shape[1::-1] if batch_first else input.shape[:2]
     return Layer(
         cell,
         input.dtype,

@@ -93,7 +93,9 @@ class Stack:
         for _, name, *_ in self._names[1:]:
             if (found := _shape_of(name, params[name])) != units:
                 raise ValueError(f"{name} must have shape {units}, as in layer 0, but has {found}")
-        batch: tuple[int, ...] = () if self._is_unbatched else (shape[not self._batch_first],)
+        batch: tuple[int, ...] = (
+            () if self._is_unbatched else (shape[0 if self._batch_first else 1],)
+        )
         batch = batch if offsets is None else _shape_of("lengths", lengths)
         expected = (len(self._names) * self._directions, *batch, *units[-1:])
         for state in self._states:
