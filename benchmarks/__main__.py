@@ -8,12 +8,12 @@ import sys
 
 import torch
 
-from . import contrast, cross_entropy, formulas, ranking, timing
+from . import contrast, cross_entropy, formulas, ranking, segmentation, timing
 from .contenders import CONTENDERS, step_of
 from .workload import Workload
 
 WORKLOADS = [*cross_entropy.WORKLOADS, *formulas.WORKLOADS, *contrast.WORKLOADS]
-WORKLOADS += ranking.WORKLOADS
+WORKLOADS += [*ranking.WORKLOADS, *segmentation.WORKLOADS]
 
 
 def measure(workload: Workload, names: list[str], rate: float) -> list[str]:

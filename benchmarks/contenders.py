@@ -14,7 +14,7 @@ import cupy_losses as cl
 from .timing import Step
 from .workload import Function, Workload
 
-_PEERS = {"liger": "liger_kernel", "quack": "quack"}
+_PEERS = {"liger": "liger_kernel", "quack": "quack", "monai": "monai", "monai-compiled": "monai"}
 
 CONTENDERS = ["ours", "ours-cupy", "ours-compiled", "torch", "torch-compiled"]
 CONTENDERS += [name for name, module in _PEERS.items() if find_spec(module)]
@@ -25,7 +25,9 @@ def step_of(contender: str, workload: Workload, inputs: tuple[Tensor, ...]) -> S
     if contender == "ours-cupy":
         return _on_cupy(workload, inputs)
     if contender in _PEERS:
-        peer = workload.peers().get(contender)
+        peer = workload.peers().get(contender.removesuffix("-compiled"))
+        if peer and contender.endswith("compiled"):
+            peer = torch.compile(peer, dynamic=False)
         own = (inputs[0].clone(), *inputs[1:]) if peer else ()  # a peer may overwrite its input
         return peer and _with_autograd(peer, workload, own)
     function = workload.ours if contender.startswith("ours") else workload.in_torch

@@ -8,6 +8,7 @@ from .contrast import global_contrast
 from .contrastive import info_nce_loss
 from .custom import define_op
 from .diagnostics import benchmark, device_limits
+from .dice import dice_cross_entropy, dice_loss
 from .elementwise import (
     binary_cross_entropy_with_logits,
     huber_loss,
@@ -15,8 +16,10 @@ from .elementwise import (
     mse_loss,
     smooth_l1_loss,
 )
+from .focal import focal_loss, sigmoid_focal_loss
 from .formulas import pointwise_loss, rowwise_loss
 from .gradient_check import GradientError, check_gradients
+from .hard_mining import ohem_cross_entropy
 from .interop.mailbox import raise_pending_errors
 from .interop.transforms import value_and_grad, vjp
 from .kernel import Kernel
@@ -32,6 +35,7 @@ from .ranking import (
     triplet_margin_loss,
 )
 from .recurrent import gru, lstm, rnn
+from .upsampled import upsampled_cross_entropy
 
 __version__ = "0.1.0"
 
@@ -50,6 +54,9 @@ __all__ = [
     "cross_entropy",
     "define_op",
     "device_limits",
+    "dice_cross_entropy",
+    "dice_loss",
+    "focal_loss",
     "global_contrast",
     "gru",
     "huber_loss",
@@ -59,13 +66,16 @@ __all__ = [
     "lstm",
     "margin_ranking_loss",
     "mse_loss",
+    "ohem_cross_entropy",
     "pointwise_loss",
     "raise_pending_errors",
     "ranking_metrics",
     "rnn",
     "rowwise_loss",
+    "sigmoid_focal_loss",
     "smooth_l1_loss",
     "triplet_margin_loss",
+    "upsampled_cross_entropy",
     "value_and_grad",
     "vjp",
 ]

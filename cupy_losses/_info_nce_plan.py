@@ -7,6 +7,7 @@ from functools import cache, partial
 from math import nan
 
 from . import _checks
+from ._cross_entropy_plan import Settings
 from ._formula import Formula
 from ._formula_plan import FormulaPlan, first_gradient_plan
 from ._grid import block_for
@@ -80,7 +81,7 @@ class InfoNcePlan(TwoPassPlan):
 
         # For each direction: the plan, and where its losses, its saved state and its scratch go.
         self._directions = []
-        labels, of_entropy = dense((rows,), "int32"), (-100, "none", 0.0, None, 0.0, 1, "deferred")
+        labels, of_entropy = dense((rows,), "int32"), Settings(-100, "none", check="deferred")
         room = 0
         for number, view in enumerate([logits, Spec((rows, rows), (1, pitch), dtype)]):
             if rows and number <= symmetric:

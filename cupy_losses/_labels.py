@@ -48,7 +48,8 @@ class LabelCheck:
         threads = block_for(device, ceil_div(total, 4))
         parts = 1
         if total > threads * _LABELS_PER_THREAD:
-            parts = min(ceil_div(total, threads * 4), 2 * device.limits.multiprocessors)
+            most = min(2 * device.limits.multiprocessors, device.limits.max_grid[0])
+            parts = min(ceil_div(total, threads * 4), most)
         operands = int(dict(program.settings)["kOperands"])  # of which the check uses the first
         axes = axes_of(labels.shape, range(len(labels.shape)), [labels] * operands)
         kernel = device.kernel(program, "check_labels")

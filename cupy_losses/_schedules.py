@@ -32,6 +32,7 @@ class Layout(NamedTuple):
     writes: list[Operand]  # their gradient first
     accumulator_bytes: int
     stats_values: int = 5  # `Stats`, in accumulators; this is cross-entropy's at its largest
+    per_class: int = 0  # accumulators that a thread keeps for each class that it holds
 
     @property
     def stats_bytes(self) -> int:
@@ -40,7 +41,7 @@ class Layout(NamedTuple):
     @property
     def heavy(self) -> bool:
         """Whether a thread needs more registers than for one array, summed in float32."""
-        return len(self.reads) > 1 or self.accumulator_bytes == 8
+        return len(self.reads) > 1 or self.accumulator_bytes == 8 or self.stats_values > 5
 
     @property
     def positions(self) -> int:
@@ -64,7 +65,8 @@ class Schedule(NamedTuple):
     entry_suffix: str = ""
 
 
-def choose(layout: Layout, limits: DeviceLimits) -> Schedule:
+def choose(layout: Layout, limits: DeviceLimits, has_rows: bool = True) -> Schedule:
+    """`has_rows` says that the loss is written for the row schedule too."""
     gradient = layout.writes[0]
     classes_innermost = layout.classes > 1 and all(
         abs(gradient.class_stride) < abs(axis.strides[gradient.slot])
@@ -75,9 +77,10 @@ def choose(layout: Layout, limits: DeviceLimits) -> Schedule:
         return _choose_pixels(layout, limits)
     # Rows of a multiple of 32 bytes need no tile, and would meet in its banks of shared memory.
     is_short = layout.classes * layout.element_bytes <= min(1536, limits.shared_per_block // 16)
-    if is_short and layout.classes * layout.reads[0].itemsize % 32 and _has_no_gaps(layout):
+    suits_rows = has_rows and not layout.classes * layout.reads[0].itemsize % 32
+    if is_short and not suits_rows and _has_no_gaps(layout):
         return _choose_tiles(layout, limits)
-    return choose_rows(layout, limits)
+    return choose_rows(layout, limits) if has_rows else _choose_pixels(layout, limits)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -226,15 +229,16 @@ def _bucket(classes: int, split: int) -> int:
 
 
 def _choose_pixels(layout: Layout, limits: DeviceLimits) -> Schedule:
-    most_held = 24 if layout.element_bytes <= 8 else 12
+    kept = layout.per_class * layout.accumulator_bytes  # for each class held
+    most_held = 12 if layout.element_bytes + kept > (16 if kept else 8) else 20 if kept else 24
     most_split = min(16, limits.max_threads_per_block // 32)
     split = power_of_two(ceil_div(layout.classes, most_held))
     if split > most_split:
-        split, held = min(8, most_split), 16 if layout.element_bytes <= 8 else 8
+        split, held = min(8, most_split), 16 if most_held > 12 else 8
     else:
         held = _bucket(layout.classes, split)
     packed = min(4 if split == 1 else 2, _width(layout))
-    while packed > 1 and packed * held * layout.element_bytes > 192:
+    while packed > 1 and packed * held * layout.element_bytes > min(192, 320 - held * kept):
         packed //= 2
     is_light = packed * (held * layout.element_bytes + 32) <= 176 and not layout.heavy
     threads = min(max(128, 32 * split), limits.max_threads_per_block)
@@ -285,7 +289,7 @@ def _has_no_gaps(layout: Layout) -> bool:
 
 
 def _choose_tiles(layout: Layout, limits: DeviceLimits) -> Schedule:
-    split = power_of_two(ceil_div(layout.classes, 24))
+    split = min(power_of_two(ceil_div(layout.classes, 20 if layout.per_class else 24)), 32)
     threads = min(128, limits.max_threads_per_block)
     tile_bytes = min(32768, limits.shared_per_block // 2)
     return tiles(layout, limits, threads, split, tile_bytes, 128 if layout.heavy else 80)

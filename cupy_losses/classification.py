@@ -121,7 +121,7 @@ def _describe(specs: Specs, options: Options) -> Outputs:
     input, target, weight, normalizer = specs
     assert input is not None
     assert target is not None
-    settings = Settings._make(options)
+    settings = Settings(*options)
     _check_input(input, settings.class_dim)
     axis = class_axis(input, settings.class_dim)
     classes, positions = input.shape[axis], input.shape[:axis] + input.shape[axis + 1 :]

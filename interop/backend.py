@@ -85,6 +85,10 @@ class Backend(ABC):
         """Whether the library's user lets recurrent layers round float32 products to TF32."""
         return False
 
+    def all_reduce(self, memory: Array, group: str) -> None:
+        """Sums the doubles that these bytes hold over a torch process group, given by its name."""
+        raise TypeError(f"process_group needs torch tensors, not {library_of(self.array_type)}")
+
     def is_writable(self, given: Array, adopted: Array) -> bool:
         """Whether writing to the adopted array is allowed, and reaches the one that was given."""
         return given is adopted

@@ -88,6 +88,10 @@ class TorchBackend(Backend):
     def recurrent_tf32(self) -> bool:
         return torch._C._get_fp32_precision_getter("cuda", "rnn") == "tf32"
 
+    def all_reduce(self, memory: Array, group: str) -> None:
+        found = torch.distributed.distributed_c10d._resolve_process_group(group)  # type: ignore[attr-defined, arg-type]
+        torch.distributed.all_reduce(memory.view(torch.float64), group=found)
+
     def is_writable(self, given: Array, adopted: Array) -> bool:
         return given is adopted and (torch.is_inference_mode_enabled() or not given.is_inference())
 

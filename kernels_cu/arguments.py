@@ -14,7 +14,7 @@ from typing import NamedTuple
 _CODES = {"int": "i", "i64": "q", "u64": "Q", "f32": "f", "f64": "d", "double": "d"}
 _FIELD = re.compile(r"(?:const )?(\w+)(\*?) (\w+)(?:\[(\w+)\])?")
 
-Value = int | float | Sequence[int]
+Value = int | float | Sequence[float]
 
 
 class Packer(NamedTuple):

@@ -4,13 +4,15 @@
 //   labels:         a[c] = weight[c] * ((1 - smoothing) * (c == label) + smoothing / classes)
 //   probabilities:  a[c] = weight[c] * ((1 - smoothing) * target[c]    + smoothing / classes)
 //   loss = sum a[c] * (logsumexp - z[c]) + z_loss * logsumexp^2
+// With kFocal, labels alone, that is multiplied by (1 - the label's probability)^gamma.
 //
 // The sum of exp(z - max) is kept as 1 + rest, so that a confident position keeps the digits of its
 // tiny loss and gradient. For that, the label's class stays out of the running sum; with
 // probabilities, the classes at the maximum do.
 //
 // Needs what labels.cuh needs, the types Real and Target, and the flags kSoft (the target holds
-// probabilities), kSmoothed and kCapped.
+// probabilities), kSmoothed, kCapped and kFocal. A loss that builds on this one defines OWN_MATH and
+// its `Extra` arguments before including it, and its `Math` after.
 #pragma once
 #include "labels.cuh"
 #include "one_pass.cuh"
@@ -23,8 +25,13 @@ enum Operand { kInput, kTarget, kInputGrad, kTargetGrad, kResult };
 // All that the gradient needs to know of a position. Forward saves it for long rows.
 struct alignas(16) Totals { Acc max, rest, picked, mass; };  // picked: z of the label's class
 
+#ifndef OWN_MATH
+struct Extra { i64 unused; };
+#endif
+
 struct Args {
   Positions positions;
+  Extra extra;
   LabelRule rule;
   i64 class_stride[kOperands];
   i64 weight_stride;
@@ -33,6 +40,8 @@ struct Args {
   Acc cap;
   Acc inverse_cap;
   Acc z_loss;
+  Acc gamma;
+  Acc ignored_loss;  // 0, unless it is to tell ignored positions from the others
   int classes;
   int reduced;       // 0 for reduction "none"
   int saves_totals;  // a Totals for each position follows the header
@@ -49,6 +58,7 @@ struct Args {
   const Acc* upstream;  // backward only
   i64 upstream_stride;  // 0 or 1
   double* hint;         // backward only: where the host learns the upstream value
+  void* more;           // for OWN_MATH
 };
 
 DEVICE bool wants_gradient(const Args& a) { return a.input_grad || (kSoft && a.target_grad); }
@@ -126,6 +136,7 @@ struct Position {
   i64 index;   // in C order, as in the result of reduction "none"
   int label;   // a class (0 for probabilities), kIgnored or kBad
   Acc scale;   // d(result) / d(this position's loss), times the upstream gradient
+  int group;   // of its Range
 
   DEVICE Position() {}
   DEVICE Position(const Args& a, i64 target_offset, i64 result_offset, bool exists) : index(result_offset) {
@@ -145,6 +156,23 @@ struct Position {
   // The mass that the label puts on its own class.
   DEVICE Acc label_mass(const Args& a) const {
     return kSoft || !kept() ? 0 : a.target_share * class_weight(a, label);
+  }
+};
+
+// The probability of a position's label, and what it lacks of 1, with the digits of each.
+struct Focus {
+  Acc hit, missed, surprise;  // surprise: -log(hit)
+
+  DEVICE explicit Focus(const Totals& totals) {
+    const Acc e = exponential(totals.picked - totals.max), share = reciprocal(1 + totals.rest);
+    hit = e * share, missed = (totals.rest + (1 - e)) * share;
+    surprise = log_one_plus(totals.rest) + (totals.max - totals.picked);
+  }
+
+  // The focal loss's gradient over cross-entropy's. As `missed` nears 0, so does `surprise`.
+  DEVICE Acc slope(Acc gamma) const {
+    const Acc ratio = hit == 0 ? 0 : missed < Acc(1e-30) ? 1 : hit * surprise * reciprocal(missed);
+    return raised(missed, gamma) * (1 + gamma * ratio);
   }
 };
 
@@ -179,8 +207,9 @@ template <class S> struct StatsOf {
     max = top;
   }
 
-  template <class AnyBunch> DEVICE void add(const Args& a, int label, const AnyBunch& bunch) {
+  template <class AnyBunch> DEVICE void add(const Args& a, const Position& at, const AnyBunch& bunch) {
     constexpr int N = AnyBunch::kSize;
+    const int label = at.label;
     Acc z[N], e[N], top = max;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
@@ -242,7 +271,8 @@ template <class S> struct StatsOf {
     if (label_mass != 0) loss += label_mass * (max - totals.picked);
     if constexpr (kSpread) loss += sums.gap;
     if (a.z_loss != 0) loss += a.z_loss * (max + log_sum) * (max + log_sum);
-    if (!at.kept()) loss = at.label == kBad ? not_a_number<Acc>() : 0;
+    if constexpr (kFocal) loss *= raised(Focus(totals).missed, a.gamma);
+    if (!at.kept()) loss = at.label == kBad ? not_a_number<Acc>() : a.ignored_loss;
 
     if (a.reduced) loss_sum += loss;
     else static_cast<Acc*>(a.losses)[at.index] = loss;
@@ -263,6 +293,7 @@ struct Gradient {
   DEVICE Gradient() {}
   DEVICE Gradient(const Args& a, const Position& at, const Totals& totals)
       : label(at.label), max(totals.max), scale(at.scale), mass(totals.mass), rest(totals.rest) {
+    if constexpr (kFocal) scale *= Focus(totals).slope(a.gamma);
     log_sum = kSoft || a.z_loss != 0 ? log_one_plus(rest) : 0;
     pull = 2 * a.z_loss * (max + log_sum);
     top_scale = scale * reciprocal(1 + rest);
@@ -306,3 +337,32 @@ template <bool kOnlyFirstThread> DEVICE void store_block_loss(const Args& a, dou
   if constexpr (!kOnlyFirstThread) loss_sum = block_reduce(loss_sum, 0.0, Sum());
   if (threadIdx.x < 32) publish_block_loss(loss_sum, static_cast<double*>(a.losses), a.saved, a.total);
 }
+
+// Some positions, and which of how many blocks that share them this one is.
+struct Range {
+  int group;
+  i64 begin, end, block, blocks;
+};
+
+// What the pixel and tile schedules ask of a loss. Where it has kTallies, its Gradient gives values
+// that are summed for each class, in a ClassSums, instead of being stored.
+#ifndef OWN_MATH
+struct Math {
+  using Stats = ::Stats;
+  using Totals = ::Totals;
+  using Gradient = ::Gradient;
+  static constexpr bool kTallies = false;
+  template <int kCount> struct ClassSums {
+    DEVICE void add(int, Acc, Acc) {}
+    template <int kApart, bool kAgain> DEVICE void hand_in(const Args&, const Range&, int, int) {}
+  };
+
+  // `body` takes a range, and this thread's share of the loss to add to.
+  template <class Body> static DEVICE void each_range(const Args& a, Body body) {
+    if (gradient_is_ready(a)) return;
+    double loss_sum = 0;
+    body(Range{0, 0, a.positions.count, in_order(a, blockIdx.x, gridDim.x), gridDim.x}, loss_sum);
+    store_block_loss<false>(a, loss_sum);
+  }
+};
+#endif

@@ -14,6 +14,8 @@ constexpr int kRound = kSplit * kHeld;  // classes that a pixel's threads hold a
 DEVICE constexpr int bunch_of_at_most(int most) { return kHeld % most == 0 ? most : bunch_of_at_most(most - 1); }
 constexpr int kBunch = bunch_of_at_most(10);  // classes that are unpacked at once
 
+using ClassSums = Math::ClassSums<kHeld>;
+
 DEVICE int my_part() { return kSplit > 1 ? threadIdx.x / kLanes : 0; }
 
 // How many of first, first + kSplit, ... are classes.
@@ -58,7 +60,7 @@ DEVICE Bunch<kCount, kSplit, false> unpack(const Args& a, const Piece<N>* held, 
 }
 
 template <int N>
-DEVICE void store_round(const Args& a, const Offsets& offsets, int first, const Gradient* gradients, Piece<N>* held) {
+DEVICE void store_round(const Args& a, const Offsets& offsets, int first, const Math::Gradient* gradients, Piece<N>* held) {
   Walk to_x(a, a.input_grad, kInputGrad, offsets, first);
   Walk to_y(a, a.target_grad, kTargetGrad, offsets, first);
   const int count = classes_from(a, first);
@@ -80,17 +82,31 @@ DEVICE void store_round(const Args& a, const Offsets& offsets, int first, const 
   }
 }
 
+template <int N>
+DEVICE void tally_round(const Args& a, int first, const Math::Gradient* gradients, Piece<N>* held, ClassSums& sums) {
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    held[i].x.forget_unpacked();
+#pragma unroll
+    for (int p = 0; p < N; ++p) {
+      auto bunch = unpack<1>(a, held, first, i, p);
+      gradients[p].apply(a, bunch);
+      sums.add(i, bunch.x[0], bunch.y[0]);
+    }
+  }
+}
+
 // Gives each of the threads that share a pixel the statistics of all its classes.
-template <int N> DEVICE void merge_split(Stats* stats) {
+template <int N> DEVICE void merge_split(Math::Stats* stats) {
   if constexpr (kSplit > 1) {
     const int lane = threadIdx.x % kLanes, part = my_part();
     // The parts, then the merged statistics: the barriers also keep successive steps apart.
-    const auto shared = reinterpret_cast<Stats(*)[kSplit + 1][kLanes]>(dynamic_shared());
+    const auto shared = reinterpret_cast<Math::Stats(*)[kSplit + 1][kLanes]>(dynamic_shared());
 #pragma unroll
     for (int p = 0; p < N; ++p) shared[p][part][lane] = stats[p];
     __syncthreads();  // every part is in place
     for (int p = part; p < N; p += kSplit) {
-      Stats merged = shared[p][0][lane];
+      Math::Stats merged = shared[p][0][lane];
 #pragma unroll
       for (int other = 1; other < kSplit; ++other) merged.merge(shared[p][other][lane]);
       shared[p][kSplit][lane] = merged;
@@ -101,7 +117,8 @@ template <int N> DEVICE void merge_split(Stats* stats) {
   }
 }
 
-template <int N> DEVICE void process_pixels(const Args& a, i64 number, bool exists, double& loss_sum) {
+template <int N>
+DEVICE void process_pixels(const Args& a, const Range& range, i64 number, bool exists, double& loss_sum, ClassSums& sums) {
   const int part = my_part();
   const int last_round = part + (kLooped ? (a.classes - 1) / kRound * kRound : 0);
   const Offsets offsets = locate(a.positions, number);
@@ -112,26 +129,27 @@ template <int N> DEVICE void process_pixels(const Args& a, i64 number, bool exis
 
   const i64* next = a.positions.axis[a.positions.rank - 1].stride;
   Position at[N];
-  Totals totals[N];
+  Math::Totals totals[N];
 #pragma unroll
   for (int p = 0; p < N; ++p) {
     at[p] = Position(a, offsets.of[kTarget] + p * next[kTarget], offsets.of[kResult] + p * next[kResult], exists);
+    at[p].group = range.group;
   }
 
   if (kLooped && has_totals(a)) {
 #pragma unroll
-    for (int p = 0; p < N; ++p) totals[p] = at[p].saved_totals(a);
+    for (int p = 0; p < N; ++p) totals[p] = {at[p].saved_totals(a)};
   } else {
-    Stats stats[N];
+    Math::Stats stats[N];
 #pragma unroll
-    for (int p = 0; p < N; ++p) stats[p] = Stats::empty();
+    for (int p = 0; p < N; ++p) stats[p] = Math::Stats::empty();
 #pragma unroll 1
     for (int first = part; first <= last_round; first += kRound) {
       if (kLooped && exists && first != part) load_round(a, offsets, first, held);
 #pragma unroll
       for (int from = 0; from < kHeld; from += kBunch) {
 #pragma unroll
-        for (int p = 0; p < N; ++p) stats[p].add(a, at[p].label, unpack<kBunch>(a, held, first, from, p));
+        for (int p = 0; p < N; ++p) stats[p].add(a, at[p], unpack<kBunch>(a, held, first, from, p));
       }
       if (!kLooped) break;
     }
@@ -140,29 +158,34 @@ template <int N> DEVICE void process_pixels(const Args& a, i64 number, bool exis
     for (int p = 0; p < N; ++p) totals[p] = stats[p].finish(a, at[p], exists && part == p % kSplit, loss_sum);
   }
 
-  if (!wants_gradient(a) || !exists) return;
-  Gradient gradients[N];
+  if (!Math::kTallies && (!wants_gradient(a) || !exists)) return;
+  Math::Gradient gradients[N];
 #pragma unroll
-  for (int p = 0; p < N; ++p) gradients[p] = Gradient(a, at[p], totals[p]);
+  for (int p = 0; p < N; ++p) gradients[p] = Math::Gradient(a, at[p], totals[p]);
 #pragma unroll 1
   for (int first = last_round; first >= 0; first -= kRound) {
-    if (kLooped && first != last_round) load_round(a, offsets, first, held);
-    store_round(a, offsets, first, gradients, held);
+    if (kLooped && exists && first != last_round) load_round(a, offsets, first, held);
+    if constexpr (Math::kTallies) {
+      tally_round(a, first, gradients, held, sums);
+      if (kLooped) sums.hand_in<1, true>(a, range, first, kSplit);
+    } else {
+      store_round(a, offsets, first, gradients, held);
+    }
     if (!kLooped) break;
   }
 }
 
 template <int N> DEVICE void process_all(const Args& a) {
-  if (gradient_is_ready(a)) return;
-  double loss_sum = 0;
-  const i64 step = i64(gridDim.x) * kLanes * N;
-  for (i64 first = in_order(a, blockIdx.x, gridDim.x) * kLanes * N; first < a.positions.count; first += step) {
-    // Threads past the end still take part in their block's barriers.
-    const i64 number = first + threadIdx.x % kLanes * N;
-    const bool exists = number < a.positions.count;
-    process_pixels<N>(a, exists ? number : first, exists, loss_sum);
-  }
-  store_block_loss<false>(a, loss_sum);
+  Math::each_range(a, [&](const Range& range, double& loss_sum) {
+    ClassSums sums = {};
+    for (i64 first = range.begin + range.block * kLanes * N; first < range.end; first += range.blocks * kLanes * N) {
+      // Threads past the end still take part in their block's barriers.
+      const i64 number = first + threadIdx.x % kLanes * N;
+      const bool exists = number < range.end;
+      process_pixels<N>(a, range, exists ? number : first, exists, loss_sum, sums);
+    }
+    if (!kLooped) sums.hand_in<1, false>(a, range, my_part(), kSplit);
+  });
 }
 
 // Both forms are compiled together, so that a new image size never waits for the compiler.

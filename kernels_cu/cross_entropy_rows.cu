@@ -24,7 +24,7 @@ template <int N> DEVICE Bunch<N, 1, true> unpack(const Piece<N>& piece, int firs
 }
 
 template <int N> DEVICE void add_piece(const Args& a, const Position& at, Piece<N> piece, int column, Stats& stats) {
-  stats.add(a, at.label, unpack(piece, column));
+  stats.add(a, at, unpack(piece, column));
 }
 
 template <int N>

@@ -9,6 +9,7 @@
 #include "cross_entropy.cuh"
 
 constexpr int kRowsAtOnce = kThreads / kSplit;
+using ClassSums = Math::ClassSums<kHeld>;
 
 template <class T> DEVICE void copy_in(const T* from, T* tile, int count) {
   constexpr int kWidth = 16 / sizeof(T);
@@ -32,14 +33,15 @@ template <class T> DEVICE void copy_out(const T* tile, T* to, int count) {
   for (int i = packs * kWidth + threadIdx.x; i < count; i += kThreads) to[i] = tile[i];
 }
 
-DEVICE Position position_of(const Args& a, i64 number) {
-  const Offsets offsets = locate(a.positions, smaller(number, a.positions.count - 1));
-  return Position(a, offsets, number < a.positions.count);
+DEVICE Position position_of(const Args& a, const Range& range, i64 number) {
+  Position at(a, locate(a.positions, smaller(number, range.end - 1)), number < range.end);
+  at.group = range.group;
+  return at;
 }
 
 // x and y point at the row in the tile.
 template <class SoftTarget>
-DEVICE void process_row(const Args& a, const Position& at, bool exists, Real* x, SoftTarget* y, double& loss_sum) {
+DEVICE void process_row(const Args& a, const Position& at, bool exists, Real* x, SoftTarget* y, double& loss_sum, ClassSums& sums) {
   const int part = threadIdx.x % kSplit;
   Bunch<kHeld, kSplit, false> bunch = {part, (a.classes - part + kSplit - 1) / kSplit};
   if (exists) {
@@ -50,33 +52,31 @@ DEVICE void process_row(const Args& a, const Position& at, bool exists, Real* x,
       if constexpr (kSoft) bunch.y[i] = is_class ? Acc(widen(y[bunch.class_of(i)])) : 0;
     }
   }
-  Stats stats = Stats::empty();
-  stats.add(a, at.label, bunch);
-  stats.merge_lanes<kSplit>();
-  const Totals totals = stats.finish(a, at, exists && part == 0, loss_sum);
-  if (!wants_gradient(a) || !exists) return;
-  Gradient(a, at, totals).apply(a, bunch);
+  auto stats = Math::Stats::empty();
+  stats.add(a, at, bunch);
+  stats.template merge_lanes<kSplit>();
+  const auto totals = stats.finish(a, at, exists && part == 0, loss_sum);
+  if (!(Math::kTallies || wants_gradient(a)) || !exists) return;
+  Math::Gradient(a, at, totals).apply(a, bunch);
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
     if (i >= kSure && i >= bunch.count) break;
+    if (sums.add(i, bunch.x[i], bunch.y[i]); Math::kTallies) continue;
     Pack<Real, 1>::round(bunch.x + i).scatter(x + bunch.class_of(i), 1);
     if constexpr (kSoft) Pack<SoftTarget, 1>::round(bunch.y + i).scatter(y + bunch.class_of(i), 1);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
-cross_entropy(const __grid_constant__ Args a) {
-  if (gradient_is_ready(a)) return;
+DEVICE void process_range(const Args& a, const Range& range, double& loss_sum) {
   const int my_row = threadIdx.x / kSplit;
   Real* x = reinterpret_cast<Real*>(dynamic_shared());
   Target* y = reinterpret_cast<Target*>(x + a.on_chip * a.classes);
-  double loss_sum = 0;
-  const i64 step = i64(gridDim.x) * a.on_chip;
-  for (i64 first = in_order(a, blockIdx.x, gridDim.x) * a.on_chip; first < a.positions.count; first += step) {
-    const int rows = int(smaller(i64(a.on_chip), a.positions.count - first));
+  ClassSums sums = {};
+  for (i64 first = range.begin + range.block * a.on_chip; first < range.end; first += range.blocks * a.on_chip) {
+    const int rows = int(smaller(i64(a.on_chip), range.end - first));
     const i64 start = first * a.classes;
     // Each label is asked for one step ahead, so that its wait overlaps other work.
-    Position next = position_of(a, first + my_row);
+    Position next = position_of(a, range, first + my_row);
     copy_in(a.input + start, x, rows * a.classes);
     if constexpr (kSoft) copy_in(a.target + start, y, rows * a.classes);
     finish_copies();
@@ -86,8 +86,8 @@ cross_entropy(const __grid_constant__ Args a) {
     for (int done = 0; done < rows; done += kRowsAtOnce) {
       const int row = done + my_row;
       const Position at = next;
-      if (done + kRowsAtOnce < rows) next = position_of(a, first + row + kRowsAtOnce);
-      process_row(a, at, row < rows, x + row * a.classes, y + row * a.classes, loss_sum);
+      if (done + kRowsAtOnce < rows) next = position_of(a, range, first + row + kRowsAtOnce);
+      process_row(a, at, row < rows, x + row * a.classes, y + row * a.classes, loss_sum, sums);
     }
     __syncthreads();  // every row is done
     if (!wants_gradient(a)) continue;
@@ -95,5 +95,9 @@ cross_entropy(const __grid_constant__ Args a) {
     if (kSoft && a.target_grad) copy_out(y, a.target_grad + start, rows * a.classes);
     __syncthreads();  // the tile has left before the next one arrives
   }
-  store_block_loss<false>(a, loss_sum);
+  sums.hand_in<kSplit, false>(a, range, threadIdx.x % kSplit, kSplit);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks) cross_entropy(const __grid_constant__ Args a) {
+  Math::each_range(a, [&](const Range& range, double& loss_sum) { process_range(a, range, loss_sum); });
 }

@@ -1,28 +1,12 @@
 // Dual numbers: evaluating a formula on them gives its value and its derivative along one input.
 // docs/kernels.md lists these functions and their derivatives at kinks. Needs the type Acc.
 #pragma once
-#include "numerics.cuh"
+#include "sigmoid.cuh"
 #include "standard_names.cuh"
 
 // The chain rule, where no change stays no change: an infinite slope, such as that of a square
 // root at 0, must not spoil an input that it does not depend on. For constants this folds away.
 DEVICE Acc chain(Acc slope, Acc change) { return change == 0 ? 0 : slope * change; }
-
-// Through the sign bit, so that the compiler can see that x and -x share their decay.
-using Bits = Choose<sizeof(Acc) == 8, u64, u32>;
-constexpr Bits kSignBit = Bits(1) << (8 * sizeof(Acc) - 1);
-DEVICE Acc negated(Acc x) { return bit_cast<Acc>(bit_cast<Bits>(x) ^ kSignBit); }
-
-// exp(-|x|), from which sigmoid and softplus of both x and -x follow without overflow.
-DEVICE Acc decay_of(Acc x) { return exponential(bit_cast<Acc>(bit_cast<Bits>(x) | kSignBit)); }
-DEVICE Acc sigmoid_of(Acc x) { return (x < 0 ? decay_of(x) : 1) * reciprocal(1 + decay_of(x)); }
-
-// log(1 + u) for u from 0 to 1, as 2 atanh(s), in half the instructions of the general function.
-DEVICE float log_one_plus_fraction(float u) {
-  const float s = u * fast_reciprocal(2 + u), q = s * s;
-  return s * (2 + q * (2.f / 3 + q * (2.f / 5 + q * (2.f / 7 + q * (2.f / 9 + q * (2.f / 11 + q * (2.f / 13)))))));
-}
-DEVICE double log_one_plus_fraction(double u) { return log1p(u); }
 
 namespace formula {
 
@@ -115,9 +99,7 @@ DEVICE real tanh(real x) { return through(x, hyperbolic_tangent(x.value).value, 
 DEVICE real erf(real x) { return through(x, ::erf(x.value), Acc(1.1283791670955126) * ::exp(-x.value * x.value)); }
 
 DEVICE real sigmoid(real x) { return through(x, sigmoid_of(x.value), sigmoid_of(x.value) * sigmoid_of(negated(x.value))); }
-DEVICE real softplus(real x) {
-  return through(x, maximum(x.value, Acc(0)) + log_one_plus_fraction(decay_of(x.value)), sigmoid_of(x.value));
-}
+DEVICE real softplus(real x) { return through(x, softplus_of(x.value), sigmoid_of(x.value)); }
 DEVICE real log_sigmoid(real x) { return -softplus(-x); }
 
 // The spellings of C.

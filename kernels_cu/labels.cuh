@@ -106,7 +106,7 @@ extern "C" __global__ void __launch_bounds__(1024) check_labels(const __grid_con
     for (int i = 0; i < kInFlight; ++i) {
       const int label = last - i * step >= 0 ? classify(labels[i], a.rule) : kIgnored;
       if (label == kBad) census.first_bad = last - i * step;
-      if (label >= 0) weight += kWeighted ? widen(a.weight[label * a.weight_stride]) : 1;
+      if (label >= 0) weight += kWeighted && a.weight ? widen(a.weight[label * a.weight_stride]) : 1;
     }
     census.weight += weight;
   }

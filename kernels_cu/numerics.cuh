@@ -11,6 +11,10 @@ DEVICE double exponential(double x) { return exp(x); }
 DEVICE float reciprocal(float x) { return fast_reciprocal(x); }
 DEVICE double reciprocal(double x) { return 1 / x; }
 
+// base^power for a base that is not negative, with 0^0 = 1.
+DEVICE float raised(float base, float power) { return power == 0 ? 1 : fast_exp2(power * fast_log2(base)); }
+DEVICE double raised(double base, double power) { return pow(base, power); }
+
 DEVICE float log_one_plus(float x) { return log1pf(x); }
 DEVICE double log_one_plus(double x) { return log1p(x); }
 

@@ -56,6 +56,10 @@ def both_ways(op, *shapes, dtype="f2", **options):
     return lambda: cl.vjp(op, *(np.ones(shape, dtype) for shape in shapes), **options)[1](1)
 
 
+def labelled(op, logits, labels):
+    return lambda: cl.vjp(op, np.ones(logits, "f2"), np.ones(labels, "u1"))[1](1)
+
+
 def formula(name):
     (case,) = (case for case in FORMULA_CASES if case.name == name)
     return lambda: cl.vjp(case.kind[0], *case.arguments(), **case.options)[1](1)
@@ -69,6 +73,9 @@ CALLS = {
     "info_nce": both_ways(cl.info_nce_loss, (2, 8), (3, 8), symmetric=True),
     "lstm": lambda: nn.LSTM(3, 200, dtype=torch.bfloat16)(torch.ones(2, 3, dtype=torch.bfloat16)),
     "gru": lambda: nn.GRU(3, 20)(torch.ones(2, 3)),
+    "dice": labelled(cl.dice_cross_entropy, (2, 30, 4, 4), (2, 4, 4)),
+    "ohem": labelled(cl.ohem_cross_entropy, (2, 3, 4, 4), (2, 4, 4)),
+    "upsampled": labelled(cl.upsampled_cross_entropy, (2, 3, 4, 4), (2, 8, 8)),
     "metrics": lambda: cl.ranking_metrics(np.ones((2, 3)), np.ones((2, 3), bool), np.ones(2, int)),
 }
 

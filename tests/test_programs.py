@@ -126,6 +126,18 @@ def test_question_files_as_users_bring_them(tmp_path):
         question_answers.read(path)
 
 
+def test_segmentation(tmp_path):
+    picture, options = (
+        tmp_path / "masks.png",
+        ("--steps=40", "--width=4", "--size=32", "--rate=0.02"),
+    )
+    output = python("-m", "examples.segmentation", *options, f"--picture={picture}")
+    ours, theirs = map(float, re.findall(r"\| (?:ours|torch) \| ([\d.]+)", output))
+    assert ours > 0.5
+    assert ours == pytest.approx(theirs, abs=0.1)
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
 def test_twin_training():
     output = python("-m", "examples.twin_training", "--steps=2", "--batch=2", "--size=32")
     assert "the twins agree to 1e-06" in output

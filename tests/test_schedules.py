@@ -6,12 +6,14 @@ import torch
 import cupy_losses as cl
 
 from . import reference
+from . import segmentation_reference as segmentation
 from .backends import TORCH_CPU
 from .formula_cases import FORMULA_CASES
 from .layouts import channels_last, contiguous, offset, transposed
 from .recurrent_cases import RECURRENT_CASES
 from .reference import assert_close, assert_same_bits, check_cross_entropy, check_op
-from .schedule_cases import BF16, CASES, F16, F32, F64, T4, TINY, plan_of
+from .schedule_cases import BF16, CASES, F16, F32, F64, FEW_BLOCKS, T4, TINY, plan_of
+from .test_dice import maps
 from .test_metrics import by_sorting, measure, pools
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -149,3 +151,33 @@ def test_ranking_metrics(backend):
 @pytest.mark.parametrize("case", RECURRENT_CASES, ids=lambda case: case.name)
 def test_recurrent_layers(backend, case):
     case.check(backend)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "layout", "options"),
+    [
+        ((3, 14, 40, 42), F32, contiguous, {}),
+        ((3, 50, 9, 7), F16, offset, {"squared_pred": True}),  # threads share a pixel
+        ((2, 401, 6, 6), F32, contiguous, {"batch": True}),  # and take its classes in rounds
+        ((3, 50, 21, 19), BF16, channels_last, {}),
+        ((3, 8, 21, 19), F64, channels_last, {"activation": "sigmoid"}),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+def test_dice(backend, shape, dtype, layout, options):
+    logits, labels = maps(*shape)
+    with backend.limited(**FEW_BLOCKS, multiprocessors=1):
+        args = layout(logits.to(dtype)), labels
+        check_op(backend, cl.dice_cross_entropy, segmentation.dice_cross_entropy, args, **options)
+
+
+def test_hard_mining(backend):
+    args, options = maps(3, 4, 61, 63), {"threshold": 0.01, "min_kept": 5000}
+    check_op(backend, cl.ohem_cross_entropy, segmentation.ohem_cross_entropy, args, **options)
+
+
+@pytest.mark.parametrize("sizes", [[(9, 45), (31, 190)], [(3, 4, 2), (5, 3, 150)]], ids=str)
+def test_upsampled(backend, sizes):
+    args = torch.randn(2, 19, *sizes[0]), maps(2, 19, *sizes[1])[1]
+    with backend.limited(**FEW_BLOCKS):
+        check_op(backend, cl.upsampled_cross_entropy, segmentation.upsampled_cross_entropy, args)

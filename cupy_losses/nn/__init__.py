@@ -17,6 +17,14 @@ from .ranking import (
     TripletMarginLoss,
 )
 from .recurrent import GRU, LSTM, RNN
+from .segmentation import (
+    DiceCrossEntropyLoss,
+    DiceLoss,
+    FocalLoss,
+    OhemCrossEntropyLoss,
+    SigmoidFocalLoss,
+    UpsampledCrossEntropyLoss,
+)
 
 __all__ = [
     "GRU",
@@ -27,6 +35,9 @@ __all__ = [
     "CosineHingeLoss",
     "CosineSimilarity",
     "CrossEntropyLoss",
+    "DiceCrossEntropyLoss",
+    "DiceLoss",
+    "FocalLoss",
     "GlobalContrast",
     "HuberLoss",
     "InfoNCELoss",
@@ -34,7 +45,10 @@ __all__ = [
     "Linear",
     "MSELoss",
     "MarginRankingLoss",
+    "OhemCrossEntropyLoss",
     "RankingMetrics",
+    "SigmoidFocalLoss",
     "SmoothL1Loss",
     "TripletMarginLoss",
+    "UpsampledCrossEntropyLoss",
 ]

@@ -9,6 +9,7 @@ import cupy_losses as cl
 from cupy_losses import nn
 
 from .. import defined_ops, reference
+from .. import segmentation_reference as segmentation
 from ..reference import TOLERANCE, assert_close
 from .flattened import Joined, flattened
 
@@ -56,6 +57,10 @@ def _triple(*shape):
 
 def _signed_pair(features, *shape):
     return lambda n, dtype: (*_pair(*features)(n, dtype), torch.randint(2, (n, *shape)) * 2 - 1)
+
+
+def _image(*labels):
+    return lambda n, dtype: (_randn(dtype, n, 5, 3, 4), _labels(5, n, *labels))
 
 
 def _binary(*shape):
@@ -208,6 +213,44 @@ TABLE = [
         [Sample("batch", _pair(9), {"scale": 3.0, "symmetric": True}, wrt=(0, 1))],
         half_roundings=2,
         exempt=LIMITED,
+    ),
+    Entry(
+        cl.sigmoid_focal_loss,
+        segmentation.sigmoid_focal_loss,
+        lambda: nn.SigmoidFocalLoss(gamma=1.5, reduction="sum"),
+        [Sample("pair", _binary(9), {"gamma": 1.5, "reduction": "mean"}, wrt=(0, 1))],
+    ),
+    Entry(
+        cl.focal_loss,
+        segmentation.focal_loss,
+        lambda: nn.FocalLoss(torch.rand(5), gamma=0.5),
+        [Sample("image", _image(3, 4), {"gamma": 0.5}, labels=1)],
+    ),
+    Entry(
+        cl.dice_loss,
+        segmentation.dice_loss,
+        lambda: nn.DiceLoss(include_background=False, weight=[1, 2, 3, 4]),
+        [Sample("image", _image(3, 4), {"batch": True, "squared_pred": True}, labels=1)],
+        exempt=LIMITED,
+    ),
+    Entry(
+        cl.dice_cross_entropy,
+        segmentation.dice_cross_entropy,
+        lambda: nn.DiceCrossEntropyLoss(activation="sigmoid"),
+        [Sample("image", _image(3, 4), labels=1)],
+        exempt=LIMITED,
+    ),
+    Entry(
+        cl.ohem_cross_entropy,
+        segmentation.ohem_cross_entropy,
+        lambda: nn.OhemCrossEntropyLoss(threshold=0.1),
+        [Sample("image", _image(3, 4), {"threshold": 0.1, "min_kept": 15}, labels=1)],
+    ),
+    Entry(
+        cl.upsampled_cross_entropy,
+        segmentation.upsampled_cross_entropy,
+        lambda: nn.UpsampledCrossEntropyLoss(align_corners=True),
+        [Sample("image", _image(7, 9), labels=1)],
     ),
     *map(_recurrent, ["lstm", "gru", "tanh"], [nn.LSTM, nn.GRU, nn.RNN]),
     # What users define runs on the same machinery, and keeps the same rules.

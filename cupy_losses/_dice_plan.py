@@ -1,0 +1,209 @@
+"""The launches of Dice: the label check, the sums for each class, and the kernels around them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache, partial
+from math import inf
+from typing import NamedTuple
+
+from . import _checks, _schedules
+from . import _cross_entropy_plan as entropy
+from ._grid import block_for
+from ._label_maps import label_map
+from ._labels import NO_LABELS, LabelCheck, label_rule
+from ._schedules import ceil_div
+from ._sums import Sum
+from .interop.op import Addresses, Array, Options, Outputs, Specs, TwoPassPlan
+from .interop.site import Site
+from .interop.spec import FLOATS, ITEMSIZE, Spec, count, dense, offsets_of
+from .kernels_cu.device import Launch, Stream
+from .kernels_cu.sources import Program
+
+_WAVES = 2  # of forward's blocks, each of which ends by handing in a sum for each class
+_TOTALS = ("sums", "weight", "result", "upstream", "upstream_stride", "header", "slopes")
+
+
+class DiceSettings(NamedTuple):
+    activation: str
+    reduction: str
+    check: str
+    ignore_index: int
+    include_background: bool
+    batch: bool
+    squared_pred: bool
+    jaccard: bool
+    skip_empty: bool
+    smooth_nr: float
+    smooth_dr: float
+    alpha: float
+    beta: float
+    lambda_dice: float
+    lambda_ce: float
+    group: str | None
+    replicas: int
+
+    def first_class(self, classes: int) -> int:
+        return 1 if classes > 1 and not self.include_background else 0
+
+
+def target_of(input: Spec, target: Spec, settings: DiceSettings) -> tuple[Spec, bool]:
+    """The target as the kernels read it, and whether it has a value for each class."""
+    if target.dtype == "bool":
+        target = target._replace(dtype="uint8")
+    if input.shape[1] == 1 and len(target.shape) == len(input.shape) - 1:  # a mask
+        shape, strides = (target.shape[0], 1, *target.shape[1:]), target.strides
+        target = target._replace(shape=shape, strides=(strides[0], 0, *strides[1:]))
+    if target.shape == input.shape and (target.dtype in FLOATS or settings.activation == "sigmoid"):
+        _checks.require_dtype("target", target, ITEMSIZE, "floats, integers or booleans")
+        return target, True
+    return label_map(input, target), False
+
+
+def saved_offsets(input: Spec, settings: DiceSettings) -> list[int]:
+    """Of the label check's header, and the rows of sums in dice_totals.cuh."""
+    groups = 1 if settings.batch else input.shape[0]
+    return offsets_of(32, groups * (3 * input.shape[1] + 3) * 8)
+
+
+class DicePlan(TwoPassPlan):
+    def __init__(self, site: Site, specs: Specs, options: Options, outputs: Outputs) -> None:
+        (input, given, weight), settings = specs, DiceSettings._make(options)
+        assert input is not None
+        assert given is not None
+        device, limits, acc = site.device, site.device.limits, _checks.accumulator(input)
+        target, is_dense = target_of(input, given, settings)
+        labels = NO_LABELS if target.dtype in FLOATS else target
+        (images, classes), is_sigmoid = input.shape[:2], settings.activation == "sigmoid"
+        groups, width = 1 if settings.batch else images, 3 * classes + 3
+        self._site, self._group = site, settings.group
+        _, self._sums, _ = saved_offsets(input, settings)
+        self._sums_end = self._sums + 8 * groups * width
+
+        with_entropy = settings.lambda_ce > 0
+        plain = entropy.Settings(settings.ignore_index, "sum")
+        rule = label_rule(labels, 2 if is_dense else classes, settings.ignore_index)
+        variant = entropy.variant_of((input, target, weight, None), labels, is_dense, plain)
+        variant |= {"kSigmoid": is_sigmoid, "kSquared": settings.squared_pred}
+        variant |= {"kWithEntropy": with_entropy, "kIntegerTarget": labels is target}
+        layout = entropy.layout_of(input, target, is_dense, 1, outputs, by_images=True)
+        positions = layout.positions // max(groups, 1)
+        # Without that term its weights are never used, and may lack the background's.
+        fields = entropy.fields_of(classes, rule, weight if with_entropy else None, plain)
+
+        def main(is_forward: bool) -> tuple[Launch, Program, int]:
+            """Also how many warps work on a group."""
+            own = layout._replace(stats_values=7, per_class=3 * is_forward)
+            schedule = _schedules.choose(own, limits, has_rows=False)
+            code = '#include "dice.cuh"'
+            program = entropy.program_of(variant | {"kForward": is_forward}, schedule, code)
+            kernel = device.kernel(program, f"cross_entropy{schedule.entry_suffix}")
+            most = limits.multiprocessors * schedule.resident * (_WAVES if is_forward else 32)
+            steps = ceil_div(positions, schedule.positions_per_step)
+            blocks = max(min(steps, ceil_div(most, max(groups, 1))), 1)
+            extra = {"extra": [groups, positions, blocks]}
+            packer = kernel.arguments.bind(
+                fields | entropy.fields_of_layout(own, schedule) | extra, entropy.PER_CALL
+            )
+            grid = min(max(groups * blocks, 1), limits.max_grid[0])
+            launch = kernel.launcher(packer, grid, schedule.threads, schedule.shared)
+            return launch, program, blocks * schedule.threads // 32
+
+        self._tally, program, warps = main(True)
+        self._differentiate = cache(partial(main, False))
+        rows = dense((groups, warps, width), acc)
+        self._add_rows = Sum(site, rows, dense((groups, 1, width), "float64"))
+        self._new_rows = site.allocator(rows)
+        self._check = LabelCheck(
+            device,
+            program,
+            labels,
+            rule,
+            weight.strides[0] if weight else 0,
+            reduced=True,
+            divide_by_weight=labels is target,
+            deferred=settings.check == "deferred",
+        )
+        self._weighs_labels = with_entropy and not is_sigmoid
+        self._denominator = float(layout.positions * (classes if is_sigmoid else 1))
+        self.scratch_bytes = self._check.scratch_bytes
+
+        first, is_mean = settings.first_class(classes), settings.reduction == "mean"
+        terms = groups * (classes - first) if is_mean else 1
+        fixed = {
+            "groups": groups,
+            "classes": classes,
+            "first_class": first,
+            "first_weight": classes - weight.shape[0] if weight else 0,
+            "weight_stride": weight.strides[0] if weight else 0,
+            "reduced": settings.reduction != "none",
+            "skip_empty": settings.skip_empty,
+            "alpha": settings.alpha * (1 + settings.jaccard),
+            "beta": settings.beta * (1 + settings.jaccard),
+            "smooth_nr": settings.smooth_nr,
+            "smooth_dr": settings.smooth_dr,
+            "dice_share": settings.lambda_dice / terms if terms else inf,
+            "entropy_share": settings.lambda_ce,
+            "per_label": is_mean * (classes if is_sigmoid and not is_dense else 1),
+            "replicas": settings.replicas,
+        }
+        threads = block_for(device, groups * classes)
+        blocks = min(groups * classes // threads + 1, limits.max_grid[0])
+        kernels = (device.kernel(program, name) for name in ("dice_result", "dice_slopes"))
+        self._result, self._slopes = (
+            kernel.launcher(kernel.arguments.bind(fixed, _TOTALS), grid, threads)
+            for kernel, grid in zip(kernels, (1, blocks), strict=True)
+        )
+        # Backward's own memory: a Header, then the slopes.
+        _, self._header_bytes, end = offsets_of(32, 2 * ITEMSIZE[acc] * groups * classes)
+        self._new_slopes = site.allocator(dense((end,), "uint8"))
+        self._is_empty = not count(input.shape)
+
+    def forward(
+        self,
+        stream: Stream,
+        capturing: bool,
+        inputs: Addresses,
+        result: int,
+        saved: int,
+        scratch: int,
+        gradients: Addresses,
+        assumed: float,
+        arrays: tuple[Sequence[Array], Array, Array],
+    ) -> list[Array]:
+        (_, target, weight), sums, made = inputs, saved + self._sums, [self._new_rows()]
+        rows, weighs = self._site.backend.address(made[0]), weight if self._weighs_labels else 0
+        box = self._check.start(
+            stream, capturing, target, weighs, 0, self._denominator, scratch, saved
+        )
+        self._tally(stream, *inputs, saved, 0, 0, 1.0, 0, 0, 0, 0, 0, rows)
+        made += self._add_rows(stream, rows, sums)
+        if self._group is not None:  # before a bad label raises, or the others would wait for ever
+            self._site.backend.all_reduce(arrays[2][self._sums : self._sums_end], self._group)
+        self._result(stream, sums, weight, result, 0, 0, 0, 0)
+        if box:
+            box.wait()
+        return made
+
+    def backward(
+        self,
+        stream: Stream,
+        inputs: Addresses,
+        saved: int,
+        gradients: Addresses,
+        assumed: float,
+        upstream: int,
+        upstream_stride: int,
+        hint: int,
+        arrays: object,
+    ) -> list[Array]:
+        if self._is_empty or not gradients[0]:
+            return []
+        made = self._new_slopes()
+        header = self._site.backend.address(made)
+        slopes, sums = header + self._header_bytes, saved + self._sums
+        self._slopes(stream, sums, inputs[2], 0, upstream, upstream_stride, header, slopes)
+        self._differentiate()[0](
+            stream, *inputs, header, gradients[0], 0, 1.0, 0, 0, 0, 0, 0, slopes
+        )
+        return [made]

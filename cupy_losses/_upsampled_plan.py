@@ -1,0 +1,133 @@
+"""The launches of upsampled.cu, and how backward's tiles are cut, as tuned on an H100."""
+
+from __future__ import annotations
+
+from math import nan
+
+from ._cross_entropy_plan import PER_CALL, Settings, fields_of, variant_of
+from ._grid import total_launcher
+from ._label_maps import label_map
+from ._labels import LabelCheck, label_rule
+from ._schedules import ceil_div, resident_blocks
+from .interop.op import Addresses, Options, Outputs, Specs, TwoPassPlan
+from .interop.site import Site
+from .interop.spec import ITEMSIZE, Spec
+from .kernels_cu.arguments import Value
+from .kernels_cu.device import Stream
+from .kernels_cu.sources import Program
+
+_THREADS, _FORWARD_REGISTERS, _BACKWARD_REGISTERS = 128, 96, 128
+_BUNCH, _CHUNK = 10, 16  # the most classes at a time, in forward and in backward
+_TILE_ROWS = 32
+
+
+def _even_share(total: int, most: int) -> int:
+    """The size of the fewest parts of at most `most`, if they are as equal as can be."""
+    return max(ceil_div(total, max(ceil_div(total, most), 1)), 1)
+
+
+def _scale(input: Spec, labels: Spec, gradient: Spec, dim: int, aligned: bool) -> list[float]:
+    """The fields of `Scale`, for a dimension counted from the end, which the arrays may lack."""
+    if len(input.shape) + dim < 2:
+        return [1, 1, 1, 0, 1, 1.0, 0, 0, 0]
+    inputs, outputs = input.shape[dim], labels.shape[dim]
+    step, shift, divisor = 2 * inputs, inputs - outputs, 2 * outputs
+    if aligned:
+        step, shift, divisor = inputs - 1, 0, max(outputs - 1, 1)
+    strides = (spec.strides[dim] for spec in (input, labels, gradient))
+    return [inputs, outputs, step, shift, divisor, 1 / divisor, *strides]
+
+
+class UpsampledPlan(TwoPassPlan):
+    def __init__(self, site: Site, specs: Specs, options: Options, outputs: Outputs) -> None:
+        (input, target, weight), gradient = specs, outputs.gradients[0]
+        assert input is not None
+        assert target is not None
+        assert gradient is not None
+        device, limits, labels = site.device, site.device.limits, label_map(input, target)
+        settings, size = Settings(*options[:-1]), ITEMSIZE[outputs.result.dtype]
+        (images, classes), reduced = input.shape[:2], settings.reduction != "none"
+        threads = min(_THREADS, limits.max_threads_per_block)
+        chunk = _even_share(classes, _CHUNK * 4 // size)
+        variant = variant_of((input, labels, weight, None), labels, False, settings)
+        variant |= {
+            "kThreads": threads,
+            "kForwardBlocks": resident_blocks(limits, threads, _FORWARD_REGISTERS * size // 4),
+            "kBackwardBlocks": resident_blocks(limits, threads, _BACKWARD_REGISTERS),
+            "kVolume": len(input.shape) == 5,
+            "kBunch": _even_share(classes, _BUNCH),
+            "kChunk": chunk,
+        }
+        program = Program("upsampled.cu", tuple(variant.items()))
+
+        scales = [_scale(input, labels, gradient, dim, options[-1]) for dim in (-3, -2, -1)]
+        (depth, large_depth), (height, _), (width, large_width) = (map(int, s[:2]) for s in scales)
+        # A tile's columns and the one before them should take one round of the block's threads.
+        columns = _even_share(width, min(max(threads * width // large_width - 1, 1), threads // 2))
+        others = images * depth * ceil_div(classes, chunk) * ceil_div(width, columns)
+        wanted = ceil_div(8 * limits.multiprocessors, max(others, 1))
+        rows = _even_share(height, min(max(height // wanted, 4), _TILE_ROWS))
+        tiles = others * ceil_div(height, rows)
+
+        rule = label_rule(labels, classes, settings.ignore_index)
+        strides = [spec.strides[0] for spec in (input, labels, gradient)]
+        extra = [*(field for scale in scales for field in scale), images, *strides, rows, columns]
+        fields: dict[str, Value] = fields_of(classes, rule, weight, settings)
+        fields |= {"extra": extra, "positions": [tiles], "saves_totals": True}
+        fields["class_stride"] = [input.strides[1], 0, gradient.strides[1]]
+
+        forward, backward = (device.kernel(program, name) for name in ("forward", "backward"))
+        packer, most = forward.arguments.bind(fields, PER_CALL), min(limits.max_grid[0], 65536)
+        blocks = min(images * large_depth * height * large_width // threads + 1, most)
+        self._forward = forward.launcher(packer, blocks, threads)
+        shared = (2 * (chunk | 1) * (threads + columns) + threads) * size + 4 * (columns + 2)
+        self._backward = backward.launcher(packer, min(max(tiles, 1), most), threads, shared)
+        self._total = total_launcher(device, program, blocks) if reduced else None
+        self._check = LabelCheck(
+            device,
+            program,
+            labels,
+            rule,
+            weight.strides[0] if weight else 0,
+            reduced=reduced,
+            divide_by_weight=settings.reduction == "mean",
+            deferred=settings.check == "deferred",
+        )
+        self.scratch_bytes = max(self._check.scratch_bytes, 8 * blocks)
+
+    def forward(
+        self,
+        stream: Stream,
+        capturing: bool,
+        inputs: Addresses,
+        result: int,
+        saved: int,
+        scratch: int,
+        gradients: Addresses,
+        assumed: float,
+        arrays: object,
+    ) -> None:
+        box = self._check.start(stream, capturing, inputs[1], inputs[2], 0, 1.0, scratch, saved)
+        losses = scratch if self._total else result
+        self._forward(stream, *inputs, saved, 0, 0, nan, losses, 0, 0, 0, 0, 0)
+        if self._total:
+            self._total(stream, scratch, saved, result)
+        if box:
+            box.wait()
+
+    def backward(
+        self,
+        stream: Stream,
+        inputs: Addresses,
+        saved: int,
+        gradients: Addresses,
+        assumed: float,
+        upstream: int,
+        upstream_stride: int,
+        hint: int,
+        arrays: object,
+    ) -> None:
+        if to := gradients[0]:
+            self._backward(
+                stream, *inputs, saved, to, 0, nan, 0, 0, upstream, upstream_stride, 0, 0
+            )

@@ -1,0 +1,176 @@
+"""The Dice loss, alone and with cross-entropy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import _checks
+from ._dice_plan import DicePlan, DiceSettings, saved_offsets, target_of
+from ._positions import MAX_AXES
+from .interop.dispatch import operation
+from .interop.op import Array, Call, Op, Options, Outputs, Specs
+from .interop.spec import FLOATS, dense, memory_order
+
+MAX_CLASSES = 2**20
+MAX_IMAGES = 2**30
+_LARGEST_OPTION = 1e30
+
+
+@operation
+def dice_loss(
+    input: Array,
+    target: Array,
+    *,
+    activation: str = "softmax",
+    include_background: bool = True,
+    batch: bool = False,
+    squared_pred: bool = False,
+    jaccard: bool = False,
+    smooth_nr: float = 1e-5,
+    smooth_dr: float = 1e-5,
+    alpha: float = 0.5,
+    beta: float = 0.5,
+    skip_empty: bool = False,
+    weight: Array | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    process_group: Any = None,
+    check: str = "now",
+) -> Call:
+    """1 - (2 TP + smooth_nr) / (2 (TP + alpha FP + beta FN) + smooth_dr), for each image and class.
+
+    With probabilities p and one-hot targets t, TP is the sum of p t over the pixels, FP that of p
+    less TP, and FN that of t less TP. The one-hot targets are never built.
+
+    Args:
+        input: Logits of shape (N, C, ...).
+        target: Integer labels of shape (N, ...) or (N, 1, ...). Or the shape of `input`, with a
+            value for each class: floats, or for the sigmoid also 0, 1 and `ignore_index`.
+        activation: "softmax", or "sigmoid" for classes that may overlap, and for a single one.
+        include_background: False leaves out class 0, unless it is the only one.
+        batch: Sums over the whole batch, instead of each image.
+        squared_pred: FP and FN use the sums of p^2 and t^2.
+        jaccard: Doubles `alpha` and `beta`, which at their defaults gives 1 - IoU.
+        alpha: Tversky's weight of the false positives.
+        beta: Tversky's weight of the false negatives.
+        skip_empty: A class that the target lacks has a loss of 0. It still counts in the mean.
+        weight: Multiplies each class's loss. Without the background, it may lack that entry.
+        ignore_index: Pixels with this label are in no sum.
+        reduction: "mean", "sum", or "none" for shape (N, C, 1, ...), or with `batch` (C, 1, ...).
+        process_group: With `batch`, sums over these torch processes too. The gradient is then
+            multiplied by their number, so that DDP's average is the gradient of the loss.
+        check: As in `cross_entropy`.
+
+    >>> import numpy as np, cupy_losses as cl
+    >>> round(float(cl.dice_loss(np.zeros((1, 2, 4)), np.array([[0, 0, 0, 1]]))), 4)
+    0.5333
+    """
+    flags = include_background, batch, squared_pred, jaccard, skip_empty
+    numbers = smooth_nr, smooth_dr, alpha, beta, 1.0, 0.0
+    options = activation, reduction, check, ignore_index, *flags, *numbers, *_group(process_group)
+    return _DICE, (input, target, weight), options, False
+
+
+@operation
+def dice_cross_entropy(
+    input: Array,
+    target: Array,
+    *,
+    activation: str = "softmax",
+    include_background: bool = True,
+    batch: bool = False,
+    squared_pred: bool = False,
+    jaccard: bool = False,
+    smooth_nr: float = 1e-5,
+    smooth_dr: float = 1e-5,
+    alpha: float = 0.5,
+    beta: float = 0.5,
+    skip_empty: bool = False,
+    weight: Array | None = None,
+    lambda_dice: float = 1.0,
+    lambda_ce: float = 1.0,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    process_group: Any = None,
+    check: str = "now",
+) -> Call:
+    """lambda_dice * `dice_loss` + lambda_ce * `cross_entropy`, reading the logits for both at once.
+
+    With the sigmoid the second term is the binary cross-entropy. It always has every class, and
+    takes `weight` as its class weights or, if binary, as `pos_weight`. `reduction` is "mean" or
+    "sum", for both terms, and `process_group` covers both.
+
+    >>> import numpy as np, cupy_losses as cl
+    >>> round(float(cl.dice_cross_entropy(np.zeros((1, 2, 4)), np.array([[0, 0, 0, 1]]))), 4)
+    1.2265
+    """
+    _checks.one_of("reduction", reduction, _checks.REDUCTIONS[:2])
+    flags = include_background, batch, squared_pred, jaccard, skip_empty
+    numbers = smooth_nr, smooth_dr, alpha, beta, lambda_dice, lambda_ce
+    options = activation, reduction, check, ignore_index, *flags, *numbers, *_group(process_group)
+    return _DICE, (input, target, weight), options, False
+
+
+def _group(group: Any) -> tuple[str | None, int]:
+    """Its name and size, which a compiled graph can hold."""
+    if group is None:
+        return None, 1
+    if not hasattr(group, "group_name"):
+        raise TypeError(f"process_group must be a torch ProcessGroup, but is {group!r}")
+    return str(group.group_name), group.size()
+
+
+def _check_options(options: Options) -> Options:
+    given, names = DiceSettings._make(options), DiceSettings._fields
+    if given.group is not None and not given.batch:
+        raise ValueError("process_group needs batch=True: without it each image stands alone")
+    return (
+        _checks.one_of("activation", given.activation, ("softmax", "sigmoid")),
+        _checks.one_of("reduction", given.reduction, _checks.REDUCTIONS),
+        _checks.one_of("check", given.check, _checks.CHECKS),
+        _checks.integer("ignore_index", given.ignore_index),
+        *[_checks.flag(names[i], options[i]) for i in range(4, 9)],
+        *[_checks.number(names[i], options[i], 0, _LARGEST_OPTION) for i in range(9, 15)],
+        *options[15:],
+    )
+
+
+def _describe(specs: Specs, options: Options) -> Outputs:
+    (input, target, weight), settings = specs, DiceSettings._make(options)
+    assert input is not None
+    assert target is not None
+    _checks.require_float("input", input)
+    shape = input.shape
+    if not 3 <= len(shape) <= MAX_AXES or not 1 <= shape[1] <= MAX_CLASSES or shape[0] > MAX_IMAGES:
+        raise ValueError(
+            f"input must have shape (N, C, ...), with 3 to {MAX_AXES} dimensions, 1 to "
+            f"{MAX_CLASSES} classes and at most {MAX_IMAGES} images, but has {shape}"
+        )
+    images, classes, *pixels = shape
+    if classes == 1 and settings.activation == "softmax":
+        raise ValueError("input has one class, whose softmax is always 1: use activation='sigmoid'")
+    viewed, is_dense = target_of(input, target, settings)
+    if viewed.shape != (shape if is_dense else (images, *pixels)):
+        raise ValueError(
+            f"target must hold labels of shape {(images, *pixels)} or {(images, 1, *pixels)}, or "
+            f"floats of input's shape {shape}, but has {target.shape} and dtype {target.dtype}"
+        )
+    if target.dtype in FLOATS and settings.ignore_index >= 0:
+        raise ValueError(f"ignore_index needs an integer target, but its dtype is {target.dtype}")
+    scored = classes - settings.first_class(classes)
+    if weight is not None:
+        _checks.require_float("weight", weight)
+        if weight.shape != (classes,) and (settings.lambda_ce or weight.shape != (scored,)):
+            raise ValueError(f"weight must have shape {(classes,)}, but has {weight.shape}")
+
+    dtype, order = _checks.accumulator(input), [dim for dim in memory_order(input) if dim]
+    unreduced = (*([] if settings.batch else [images]), scored, *[1] * len(pixels))
+    return Outputs(
+        dense(unreduced if settings.reduction == "none" else (), dtype),
+        saved_offsets(input, settings)[-1],
+        (dense(shape, input.dtype, [0, *order]), None, None),
+    )
+
+
+_DICE = Op("dice_loss", ("input", "target", "weight"), 2, (), _check_options, _describe, DicePlan)
+_DICE.registered()

@@ -1,0 +1,159 @@
+"""Online hard example mining: cross-entropy over the positions that a model gets most wrong."""
+
+from __future__ import annotations
+
+from math import inf, log, nan
+
+from . import _checks
+from ._cross_entropy_plan import CrossEntropyPlan, Settings
+from ._grid import total_launcher
+from ._label_maps import label_map
+from ._schedules import ceil_div
+from .classification import CROSS_ENTROPY
+from .interop.dispatch import operation
+from .interop.op import Addresses, Array, Call, Op, Options, Outputs, Specs, TwoPassPlan
+from .interop.site import Site
+from .interop.spec import ITEMSIZE, count, dense, offsets_of
+from .kernels_cu.device import Launch, Stream
+from .kernels_cu.sources import Program
+
+_DIGIT_BITS, _SELECTION_BYTES = 11, 40  # as in selection.cu
+_COUNTS_BYTES = 8 * (3 + 2**_DIGIT_BITS)
+_PER_CALL = ("losses", "selection", "counts", "digit", "sums", "upstream", "shares")
+
+
+@operation
+def ohem_cross_entropy(
+    input: Array,
+    target: Array,
+    *,
+    threshold: float = 0.7,
+    min_kept: int | None = None,
+    ignore_index: int = -100,
+    check: str = "now",
+) -> Call:
+    """The mean cross-entropy of the hard positions, which are selected on the device.
+
+    Args:
+        input: Logits of shape (N, C, ...).
+        target: Labels of shape (N, ...) or (N, 1, ...).
+        threshold: A position is hard if its label's probability is below this.
+        min_kept: At least so many of the hardest count, and of equally hard ones the first. The
+            default is a sixteenth of those that are not ignored, rounded down.
+        ignore_index: Positions with this label never count.
+        check: As in `cross_entropy`.
+
+    The loss is 0 if no position is selected, and NaN if all are ignored.
+
+    >>> import numpy as np, cupy_losses as cl
+    >>> logits = np.log([[0.5, 0.5], [0.9, 0.1]])
+    >>> round(float(cl.ohem_cross_entropy(logits, np.array([0, 0]))), 4)
+    0.6931
+    """
+    return _OHEM, (input, target), (threshold, min_kept, ignore_index, check), False
+
+
+def _check_options(options: Options) -> Options:
+    threshold, min_kept, ignore_index, check = options
+    if min_kept is not None and (min_kept := _checks.integer("min_kept", min_kept)) < 0:
+        raise ValueError(f"min_kept must be at least 0, but is {min_kept}")
+    return (
+        _checks.number("threshold", threshold, 0, 1),
+        min_kept,
+        _checks.integer("ignore_index", ignore_index),
+        _checks.one_of("check", check, _checks.CHECKS),
+    )
+
+
+def _entropy(specs: Specs, options: Options) -> tuple[Specs, Settings, Outputs, list[int]]:
+    """The unreduced cross-entropy, and the offsets of its state, its losses and the selection."""
+    input, target = specs
+    assert input is not None
+    assert target is not None
+    inner = (input, label_map(input, target), None, None)
+    settings = Settings(options[2], "none", check=options[3], selects=True)
+    outputs = CROSS_ENTROPY.describe(inner, settings)
+    losses = count(outputs.result.shape) * ITEMSIZE[outputs.result.dtype]
+    return inner, settings, outputs, offsets_of(outputs.saved_bytes, losses, _SELECTION_BYTES)
+
+
+def _describe(specs: Specs, options: Options) -> Outputs:
+    _, _, outputs, offsets = _entropy(specs, options)
+    return Outputs(dense((), outputs.result.dtype), offsets[-1], outputs.gradients[:2])
+
+
+class _Plan(TwoPassPlan):
+    def __init__(self, site: Site, specs: Specs, options: Options, outputs: Outputs) -> None:
+        inner, settings, unreduced, (_, self._losses, self._selection, _) = _entropy(specs, options)
+        self._site, self._entropy = site, CrossEntropyPlan(site, inner, settings, unreduced)
+        (threshold, min_kept), acc = options[:2], outputs.result.dtype
+        device, positions = site.device, count(unreduced.result.shape)
+        fixed = {
+            "positions": positions,
+            "index_digits": ceil_div(max(positions - 1, 0).bit_length(), _DIGIT_BITS),
+            "least_kept": -1 if min_kept is None else min(min_kept, positions),
+            "bound": -log(threshold) if threshold else inf,
+        }
+        program = Program("selection.cu", (("Acc", acc),))
+        threads = min(256, device.limits.max_threads_per_block)
+        most = min(4 * device.limits.multiprocessors, device.limits.max_grid[0])
+        blocks = min(positions // (16 * threads) + 1, most)
+
+        def launcher(name: str, blocks: int) -> Launch:
+            kernel = device.kernel(program, name)
+            return kernel.launcher(kernel.arguments.bind(fixed, _PER_CALL), blocks, threads)
+
+        self._start = launcher("start_selection", 1)
+        self._count, self._sum, self._share = (
+            launcher(name, blocks) for name in ("count_digit", "sum_selected", "share_upstream")
+        )
+        self._total = total_launcher(device, program, blocks)
+        self._digits = ceil_div(8 * ITEMSIZE[acc] - 1, _DIGIT_BITS) + int(fixed["index_digits"])
+        self.scratch_bytes = max(self._entropy.scratch_bytes, _COUNTS_BYTES, 8 * blocks)
+        self._new_shares = site.allocator(dense((self._selection - self._losses,), "uint8"))
+
+    def forward(
+        self,
+        stream: Stream,
+        capturing: bool,
+        inputs: Addresses,
+        result: int,
+        saved: int,
+        scratch: int,
+        gradients: Addresses,
+        assumed: float,
+        arrays: object,
+    ) -> None:
+        losses, selection = saved + self._losses, saved + self._selection
+        self._entropy.forward(
+            stream, capturing, (*inputs, 0, 0), losses, saved, scratch, (0, 0, 0, 0), nan, None
+        )
+        self._start(stream, losses, selection, scratch, 0, 0, 0, 0)
+        for digit in range(self._digits):
+            self._count(stream, losses, selection, scratch, digit, 0, 0, 0)
+        self._sum(stream, losses, selection, 0, 0, scratch, 0, 0)
+        self._total(stream, scratch, 0, result)
+
+    def backward(
+        self,
+        stream: Stream,
+        inputs: Addresses,
+        saved: int,
+        gradients: Addresses,
+        assumed: float,
+        upstream: int,
+        upstream_stride: int,
+        hint: int,
+        arrays: object,
+    ) -> list[Array]:
+        made = self._new_shares()
+        shares, to = self._site.backend.address(made), (gradients[0], 0, 0, 0)
+        self._share(
+            stream, saved + self._losses, saved + self._selection, 0, 0, 0, upstream, shares
+        )
+        self._entropy.backward(stream, (*inputs, 0, 0), saved, to, nan, shares, 1, 0, None)
+        return [made]
+
+
+_OHEM = Op("ohem_cross_entropy", ("input", "target"), 2, (), _check_options, _describe, _Plan)
+_OHEM.registered()

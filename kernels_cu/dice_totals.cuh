@@ -1,0 +1,92 @@
+// From Dice's sums to its loss, and from the upstream gradient to the loss's slopes by those sums.
+//
+// A row of sums has an Overlap for each class, and then an Entropy. For a class,
+//   loss = 1 - (2 both + smooth_nr) / (2 (both + alpha (predicted - both) + beta (actual - both)) + smooth_dr)
+//
+// Needs what labels.cuh needs.
+#pragma once
+#include "labels.cuh"
+
+template <class T> struct Overlap {
+  T both, predicted, actual;
+
+  DEVICE void merge(const Overlap& other) { both += other.both, predicted += other.predicted, actual += other.actual; }
+};
+template <class T> struct Entropy { T loss, denominator, spoiled; };
+struct alignas(2 * sizeof(Acc)) Slope { Acc by_predicted, by_both; };
+
+DEVICE i64 row_width(i64 classes) { return 3 * classes + 3; }
+
+struct DiceArgs {
+  i64 groups;
+  i64 classes;
+  i64 first_class;   // 1 without the background
+  i64 first_weight;  // the class that `weight` starts at
+  i64 weight_stride;
+  i64 reduced;
+  i64 skip_empty;
+  double alpha;
+  double beta;
+  double smooth_nr;
+  double smooth_dr;
+  double dice_share;     // of a class's loss in the result
+  double entropy_share;  // likewise; 0 if there is no such term
+  double per_label;      // how many terms of the entropy's mean a label stands for; 0 for a sum
+  double replicas;       // processes whose gradients will be averaged
+  const double* sums;    // a row for each group
+  const Weight* weight;
+  Acc* result;
+  const Acc* upstream;
+  i64 upstream_stride;
+  Header* header;  // backward's, whose `inverse` is the whole factor of the entropy's gradient
+  Slope* slopes;
+};
+
+struct ClassLoss {
+  double value = 0, by_predicted = 0, by_both = 0;
+
+  DEVICE ClassLoss(const DiceArgs& a, i64 group, i64 c) {
+    const auto sums = reinterpret_cast<const Overlap<double>*>(a.sums + group * row_width(a.classes))[c];
+    if (c < a.first_class || (a.skip_empty && sums.actual == 0)) return;
+    const double share = a.dice_share * (kWeighted ? widen(a.weight[(c - a.first_weight) * a.weight_stride]) : 1);
+    const double below = 2 * (sums.both + a.alpha * (sums.predicted - sums.both) + a.beta * (sums.actual - sums.both)) + a.smooth_dr;
+    const double inverse = below == 0 ? 0 : 1 / below, score = below == 0 ? 0 : (2 * sums.both + a.smooth_nr) / below;
+    value = share * (1 - score);
+    by_predicted = share * 2 * a.alpha * score * inverse;
+    by_both = sums.actual == 0 ? 0 : share * 2 * ((1 - a.alpha - a.beta) * score - 1) * inverse;
+  }
+};
+
+DEVICE const Entropy<double>& entropy_of(const DiceArgs& a, i64 group) {
+  return *reinterpret_cast<const Entropy<double>*>(a.sums + group * row_width(a.classes) + 3 * a.classes);
+}
+// The first group has the denominator and the flag of the whole call.
+DEVICE bool is_spoiled(const DiceArgs& a) { return a.groups && entropy_of(a, 0).spoiled != 0; }
+DEVICE double entropy_factor(const DiceArgs& a) {
+  return a.entropy_share / (a.per_label == 0 ? 1 : a.groups ? a.per_label * entropy_of(a, 0).denominator : 0);
+}
+DEVICE i64 in_result(const DiceArgs& a, i64 group, i64 c) { return group * (a.classes - a.first_class) + c - a.first_class; }
+
+extern "C" __global__ void __launch_bounds__(1024) dice_result(const DiceArgs a) {
+  struct Terms { double dice, entropy; } terms = {};
+  const double spoiled = is_spoiled(a) ? not_a_number<double>() : 0;
+  for (i64 i = threadIdx.x; i < a.groups * a.classes; i += blockDim.x) {
+    const i64 group = i / a.classes, c = i - group * a.classes;
+    const double loss = ClassLoss(a, group, c).value + spoiled;
+    terms.dice += loss, terms.entropy += c == 0 ? entropy_of(a, group).loss : 0;
+    if (!a.reduced && c >= a.first_class) a.result[in_result(a, group, c)] = Acc(loss);
+  }
+  terms = block_reduce(terms, Terms{}, [](const Terms& p, const Terms& q) { return Terms{p.dice + q.dice, p.entropy + q.entropy}; });
+  // An empty mean has an infinite share.
+  if (a.reduced && threadIdx.x == 0) *a.result = Acc(terms.dice + 0 * a.dice_share + (a.entropy_share != 0 ? terms.entropy * entropy_factor(a) : 0));
+}
+
+extern "C" __global__ void __launch_bounds__(1024) dice_slopes(const DiceArgs a) {
+  if (blockIdx.x == 0 && threadIdx.x == 0) *a.header = {1, Acc(*a.upstream * a.replicas * entropy_factor(a)), Acc(is_spoiled(a)), 0};
+  for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < a.groups * a.classes; i += i64(gridDim.x) * blockDim.x) {
+    const i64 group = i / a.classes, c = i - group * a.classes;
+    const ClassLoss loss(a, group, c);
+    const double upstream = c < a.first_class ? 0 : a.replicas * a.upstream[in_result(a, group, c) * a.upstream_stride];
+    a.slopes[i] = {Acc(upstream * loss.by_predicted), Acc(upstream * loss.by_both)};
+  }
+}
