@@ -242,7 +242,8 @@ def _choose_pixels(layout: Layout, limits: DeviceLimits) -> Schedule:
         packed //= 2
     is_light = packed * (held * layout.element_bytes + 32) <= 176 and not layout.heavy
     threads = min(max(128, 32 * split), limits.max_threads_per_block)
-    return pixels(layout, limits, threads, split, held, packed, 64 if is_light else 128)
+    registers = 64 if is_light else 80 if held <= 4 and layout.accumulator_bytes == 4 else 128
+    return pixels(layout, limits, threads, split, held, packed, registers)
 
 
 def pixels(

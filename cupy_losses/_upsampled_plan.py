@@ -18,7 +18,7 @@ from .kernels_cu.sources import Program
 
 _THREADS, _FORWARD_REGISTERS, _BACKWARD_REGISTERS = 128, 96, 128
 _BUNCH, _CHUNK = 10, 16  # the most classes at a time, in forward and in backward
-_TILE_ROWS = 32
+_TILE_ROWS = 24
 
 
 def _even_share(total: int, most: int) -> int:
@@ -47,15 +47,21 @@ class UpsampledPlan(TwoPassPlan):
         device, limits, labels = site.device, site.device.limits, label_map(input, target)
         settings, size = Settings(*options[:-1]), ITEMSIZE[outputs.result.dtype]
         (images, classes), reduced = input.shape[:2], settings.reduction != "none"
-        threads = min(_THREADS, limits.max_threads_per_block)
-        chunk = _even_share(classes, _CHUNK * 4 // size)
+        forward_threads = threads = min(_THREADS, limits.max_threads_per_block)
+        if labels.shape[-1] <= 4 * input.shape[-1]:  # then a narrow tile still has little edge
+            threads = min(threads, 64)
+        chunk = 4 * _even_share(ceil_div(classes, 4), _CHUNK // size)
         variant = variant_of((input, labels, weight, None), labels, False, settings)
         variant |= {
             "kThreads": threads,
-            "kForwardBlocks": resident_blocks(limits, threads, _FORWARD_REGISTERS * size // 4),
+            "kForwardThreads": forward_threads,
+            "kForwardBlocks": resident_blocks(
+                limits, forward_threads, _FORWARD_REGISTERS * size // 4
+            ),
             "kBackwardBlocks": resident_blocks(limits, threads, _BACKWARD_REGISTERS),
             "kVolume": len(input.shape) == 5,
-            "kBunch": _even_share(classes, _BUNCH),
+            "kBunch": (bunch := _even_share(classes, _BUNCH)),
+            "kSure": (classes - 1) % bunch + 1,
             "kChunk": chunk,
         }
         program = Program("upsampled.cu", tuple(variant.items()))
@@ -63,7 +69,9 @@ class UpsampledPlan(TwoPassPlan):
         scales = [_scale(input, labels, gradient, dim, options[-1]) for dim in (-3, -2, -1)]
         (depth, large_depth), (height, _), (width, large_width) = (map(int, s[:2]) for s in scales)
         # A tile's columns and the one before them should take one round of the block's threads.
-        columns = _even_share(width, min(max(threads * width // large_width - 1, 1), threads // 2))
+        columns = _even_share(
+            width, min(max(threads * width // large_width - 1, 1), 4 * threads // max(chunk, 8))
+        )
         others = images * depth * ceil_div(classes, chunk) * ceil_div(width, columns)
         wanted = ceil_div(8 * limits.multiprocessors, max(others, 1))
         rows = _even_share(height, min(max(height // wanted, 4), _TILE_ROWS))
@@ -73,14 +81,14 @@ class UpsampledPlan(TwoPassPlan):
         strides = [spec.strides[0] for spec in (input, labels, gradient)]
         extra = [*(field for scale in scales for field in scale), images, *strides, rows, columns]
         fields: dict[str, Value] = fields_of(classes, rule, weight, settings)
-        fields |= {"extra": extra, "positions": [tiles], "saves_totals": True}
+        fields |= {"extra": extra, "positions": [tiles]}
         fields["class_stride"] = [input.strides[1], 0, gradient.strides[1]]
 
         forward, backward = (device.kernel(program, name) for name in ("forward", "backward"))
         packer, most = forward.arguments.bind(fields, PER_CALL), min(limits.max_grid[0], 65536)
-        blocks = min(images * large_depth * height * large_width // threads + 1, most)
-        self._forward = forward.launcher(packer, blocks, threads)
-        shared = (2 * (chunk | 1) * (threads + columns) + threads) * size + 4 * (columns + 2)
+        blocks = min(images * large_depth * height * large_width // forward_threads + 1, most)
+        self._forward = forward.launcher(packer, blocks, forward_threads)
+        shared = ((2 * chunk + 4) * (threads + columns + 2) + threads) * size
         self._backward = backward.launcher(packer, min(max(tiles, 1), most), threads, shared)
         self._total = total_launcher(device, program, blocks) if reduced else None
         self._check = LabelCheck(
@@ -109,7 +117,7 @@ class UpsampledPlan(TwoPassPlan):
     ) -> None:
         box = self._check.start(stream, capturing, inputs[1], inputs[2], 0, 1.0, scratch, saved)
         losses = scratch if self._total else result
-        self._forward(stream, *inputs, saved, 0, 0, nan, losses, 0, 0, 0, 0, 0)
+        self._forward(stream, *inputs, saved, 0, 0, 1.0, losses, 0, 0, 0, 0, 0)
         if self._total:
             self._total(stream, scratch, saved, result)
         if box:

@@ -63,7 +63,7 @@ def _describe(specs: Specs, options: Options) -> Outputs:
     large = dense((*input.shape[:2], *labels.shape[1:]), input.dtype)
     result = CROSS_ENTROPY.describe((large, labels, weight, None), Settings(*options[:-1])).result
     gradient: Spec = dense(input.shape, input.dtype, memory_order(input))
-    saved = 4 * ITEMSIZE[result.dtype] * (1 + count(labels.shape))  # a Header, and all the Totals
+    saved = 4 * ITEMSIZE[result.dtype] * (1 + count(labels.shape))  # a Header, and all the Slopes
     return Outputs(result, saved, (gradient, None, None))
 
 

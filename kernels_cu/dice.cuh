@@ -136,9 +136,11 @@ struct Sigmoid {
 #pragma unroll
       for (int i = 0; kForward && kWithEntropy && i < AnyBunch::kSize; ++i) {
         const Acc z = bunch.x[i], t = target_of(at.label, bunch, i);
-        if (i >= bunch.count || !counts(at.label, t)) continue;
-        const Acc positive = t * class_weight(a, bunch.class_of(i));
-        loss += (t != 1 ? (1 - t) * softplus_of(z) : 0) + (positive != 0 ? positive * softplus_of(negated(z)) : 0);
+        const Acc positive = t * class_weight(a, smaller(bunch.class_of(i), a.classes - 1)), negative = 1 - t;
+        // Two softplus terms, which share their logarithm. One without weight adds nothing, even if infinite.
+        const Acc steep = z < 0 ? positive : negative;
+        const Acc term = (steep != 0 ? steep * fabs(z) : 0) + (positive + negative) * log_one_plus_fraction(decay_of(z));
+        loss += i < bunch.count && counts(at.label, t) ? term : 0;
       }
     }
 

@@ -3,7 +3,7 @@
 //
 // Needs the types Acc, Label, Weight and Normalizer, and the flag kWeighted.
 #pragma once
-#include "numerics.cuh"
+#include "pack.cuh"
 #include "positions.cuh"
 #include "total.cuh"
 
@@ -94,20 +94,34 @@ extern "C" __global__ void __launch_bounds__(1024) check_labels(const __grid_con
   const Census none = {0, count};
   Census census = none;
   const i64 step = i64(gridDim.x) * blockDim.x;
+  const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  using Count = Choose<kWeighted, double, int>;
+  const auto see = [&](int label, i64 position, Count& weight) {
+    if (label == kBad) census.first_bad = smaller(census.first_bad, position);
+    if (label >= 0) weight += kWeighted && a.weight ? widen(a.weight[label * a.weight_stride]) : 1;
+  };
+
+  // Narrow labels are read in packs where they can be, and the rest one by one.
+  constexpr int kWidth = 16 / sizeof(Label);
+  const bool is_run = kWidth > 4 && a.positions.rank == 1 && a.positions.axis[0].stride[0] == 1 && u64(a.labels) % 16 == 0;
+  const i64 packed = is_run ? count / kWidth * kWidth : 0;
+  for (i64 first = thread * kWidth; first < packed; first += step * kWidth) {
+    const auto pack = Pack<Label, kWidth>::load(a.labels + first, false);
+    Count weight = 0;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) see(classify(pack.word[i], a.rule), first + i, weight);
+    census.weight += weight;
+  }
   // From the end, which leaves in L2 the labels that the main kernel reads first.
-  for (i64 last = count - 1 - (i64(blockIdx.x) * blockDim.x + threadIdx.x); last >= 0; last -= kInFlight * step) {
+  for (i64 last = count - 1 - thread; last >= packed; last -= kInFlight * step) {
     Label labels[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       labels[i] = a.labels[locate(a.positions, larger(last - i * step, 0ll)).of[0]];
     }
-    Choose<kWeighted, double, int> weight = 0;
+    Count weight = 0;
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int label = last - i * step >= 0 ? classify(labels[i], a.rule) : kIgnored;
-      if (label == kBad) census.first_bad = last - i * step;
-      if (label >= 0) weight += kWeighted && a.weight ? widen(a.weight[label * a.weight_stride]) : 1;
-    }
+    for (int i = 0; i < kInFlight; ++i) see(last - i * step >= packed ? classify(labels[i], a.rule) : kIgnored, last - i * step, weight);
     census.weight += weight;
   }
   census = block_reduce(census, none, merge_censuses);

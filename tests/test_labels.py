@@ -117,3 +117,11 @@ def test_the_error_of_an_ended_thread_is_not_lost(backend, later_threads):
         assert in_a_thread(lambda: call(backend, tensor([0]), check="deferred")).isfinite()
     with pytest.raises(IndexError, match="is 9"):
         cl.raise_pending_errors()
+
+
+@pytest.mark.parametrize("position", [0, 15, 16, 991, 992, 1002])
+def test_the_first_bad_byte_is_named_in_a_pack_or_after_the_last(backend, position):
+    labels = torch.zeros(1003, dtype=torch.uint8)
+    labels[position:] = 7
+    with pytest.raises(IndexError, match=rf"target\[{position}\] is 7"):
+        backend.call(cl.cross_entropy, torch.zeros(1003, 2), labels)

@@ -8,6 +8,7 @@ import torch
 import cupy_losses as cl
 
 from . import reference
+from . import segmentation_reference as segmentation
 from .backends import needs_gpu
 from .reference import assert_close, assert_same_bits
 
@@ -112,3 +113,37 @@ def test_memory_is_the_gradient_and_a_little_per_row(in_place):
     torch.autograd.grad(loss, logits)
     gradient = 0 if in_place else logits.nbytes + 2**21  # torch rounds large blocks up
     assert torch.cuda.max_memory_allocated() - before <= gradient + 64 * labels.numel()
+
+
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [
+        (cl.global_contrast, {"normalize": True}),
+        (cl.dice_loss, {"reduction": "none"}),
+        (cl.upsampled_cross_entropy, {"reduction": "none"}),
+    ],
+    ids=["contrast", "dice", "upsampled"],
+)
+def test_the_last_image_past_32_bit_offsets(op, options):
+    """Each image stands alone in these, so the last one by itself is the reference."""
+    x = torch.empty(1721, 19, 512, 257, dtype=torch.bfloat16, device="cuda").normal_()
+    labels = torch.randint(19, (1721, 512, 257), dtype=torch.uint8, device="cuda")
+    args, found = (x,) if op is cl.global_contrast else (x, labels), []
+    for images in (slice(None), slice(-1, None)):
+        result, pullback = cl.vjp(op, *(arg[images] for arg in args), **options)
+        found.append((result[-1].clone(), pullback(1.0)[0][-1].clone()))
+    for actual, expected in zip(*found, strict=True):
+        assert_close(actual, expected)
+
+
+def test_the_full_size_upsampling_stores_no_large_logits():
+    logits = torch.randn(16, 150, 128, 128, device="cuda", requires_grad=True)
+    labels = torch.randint(150, (16, 512, 512), device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    cl.upsampled_cross_entropy(logits, labels, reduction="sum").backward()
+    assert torch.cuda.max_memory_allocated() - before < 250 * 2**20
+    _, [expected] = reference.differentiate(
+        segmentation.upsampled_cross_entropy, (logits[-1:], labels[-1:]), reduction="sum"
+    )
+    assert_close(logits.grad[-1:], expected)
