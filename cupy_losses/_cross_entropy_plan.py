@@ -40,8 +40,8 @@ class Settings(NamedTuple):
     class_dim: int = 1
     check: str = "now"
     gamma: float = 0.0
-    # Under "none", for a loss that then selects positions: an ignored one gets -1, and a bad label
-    # spoils them all.
+    # For a loss that selects positions. Under "none" an ignored one gets -1, and a bad label spoils
+    # them all. A reduced plan takes each position's share of the loss.
     selects: bool = False
 
 
@@ -103,6 +103,7 @@ def variant_of(specs: Specs, labels: Spec, soft: bool, settings: Settings) -> di
         "kSmoothed": settings.label_smoothing > 0 and not soft,
         "kCapped": settings.softcap is not None,
         "kFocal": settings.gamma > 0,
+        "kSelects": settings.selects,
     }
 
 
@@ -126,7 +127,6 @@ def fields_of(
         "inverse_cap": 1 / (settings.softcap or 1.0),
         "z_loss": settings.z_loss,
         "gamma": settings.gamma,
-        "ignored_loss": -1.0 if settings.selects else 0.0,
         "classes": classes,
         "reduced": settings.reduction != "none",
     }
@@ -217,6 +217,19 @@ class CrossEntropyPlan:
         if box:
             box.wait()
 
+    def write_gradient(
+        self,
+        stream: Stream,
+        inputs: Addresses,
+        saved: int,
+        scratch: int,
+        to: int,
+        assumed: float,
+        shares: int,
+    ) -> None:
+        """Forward's main kernel once more, for the gradient of labels that have been checked."""
+        self._grid.one_pass(stream, *inputs[:3], saved, to, 0, assumed, scratch, 0, 0, 0, 0, shares)
+
     def backward(
         self,
         stream: Stream,
@@ -228,6 +241,7 @@ class CrossEntropyPlan:
         upstream_stride: int,
         hint: int,
         arrays: object,
+        shares: int = 0,
     ) -> None:
         x, target, weight, _ = inputs
         x_grad, target_grad, _, _ = gradients
@@ -235,4 +249,4 @@ class CrossEntropyPlan:
             return
         launch = self._grid.verify if assumed == assumed else self._grid.backward  # NaN: no guess
         addresses = (x, target, weight, saved, x_grad, target_grad)
-        launch(stream, *addresses, assumed, 0, 0, upstream, upstream_stride, hint, 0)
+        launch(stream, *addresses, assumed, 0, 0, upstream, upstream_stride, hint, shares)

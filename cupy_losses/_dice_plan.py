@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from functools import cache, partial
-from math import inf
+from math import inf, isnan
 from typing import NamedTuple
 
 from . import _checks, _schedules
@@ -14,7 +14,7 @@ from ._label_maps import label_map
 from ._labels import NO_LABELS, LabelCheck, label_rule
 from ._schedules import ceil_div
 from ._sums import Sum
-from .interop.op import Addresses, Array, Options, Outputs, Specs, TwoPassPlan
+from .interop.op import Addresses, Array, Options, Outputs, Specs
 from .interop.site import Site
 from .interop.spec import FLOATS, ITEMSIZE, Spec, count, dense, offsets_of
 from .kernels_cu.device import Launch, Stream
@@ -61,12 +61,22 @@ def target_of(input: Spec, target: Spec, settings: DiceSettings) -> tuple[Spec, 
 
 
 def saved_offsets(input: Spec, settings: DiceSettings) -> list[int]:
-    """Of the label check's header, and the rows of sums in dice_totals.cuh."""
+    """Of the label check's header, and of dice_totals.cuh's rows of sums and slopes."""
     groups = 1 if settings.batch else input.shape[0]
-    return offsets_of(32, groups * (3 * input.shape[1] + 3) * 8)
+    slopes = groups * input.shape[1] * 2 * ITEMSIZE[_checks.accumulator(input)]
+    return offsets_of(32, groups * (3 * input.shape[1] + 3) * 8, slopes)
 
 
-class DicePlan(TwoPassPlan):
+class _Main(NamedTuple):
+    """The kernel that reads the logits, for the sums or for the gradient."""
+
+    launch: Launch
+    verify: Launch  # with fewer blocks, which after a right guess exit sooner
+    program: Program
+    warps: int  # that work on a group
+
+
+class DicePlan:
     def __init__(self, site: Site, specs: Specs, options: Options, outputs: Outputs) -> None:
         (input, given, weight), settings = specs, DiceSettings._make(options)
         assert input is not None
@@ -77,7 +87,9 @@ class DicePlan(TwoPassPlan):
         (images, classes), is_sigmoid = input.shape[:2], settings.activation == "sigmoid"
         groups, width = 1 if settings.batch else images, 3 * classes + 3
         self._site, self._group = site, settings.group
-        _, self._sums, _ = saved_offsets(input, settings)
+        self.one_pass: Collection[int] = () if settings.reduction == "none" else (0,)
+        self.guess_key: Hashable = (classes, input.dtype, options)
+        _, self._sums, self._saved_slopes, end = saved_offsets(input, settings)
         self._sums_end = self._sums + 8 * groups * width
 
         with_entropy = settings.lambda_ce > 0
@@ -91,8 +103,7 @@ class DicePlan(TwoPassPlan):
         # Without that term its weights are never used, and may lack the background's.
         fields = entropy.fields_of(classes, rule, weight if with_entropy else None, plain)
 
-        def main(is_forward: bool) -> tuple[Launch, Program, int]:
-            """Also how many warps work on a group."""
+        def main(is_forward: bool) -> _Main:
             own = layout._replace(stats_values=7, per_class=3 * is_forward)
             schedule = _schedules.choose(own, limits, has_rows=False)
             code = '#include "dice.cuh"'
@@ -106,10 +117,13 @@ class DicePlan(TwoPassPlan):
                 fields | entropy.fields_of_layout(own, schedule) | extra, entropy.PER_CALL
             )
             grid = min(max(groups * blocks, 1), limits.max_grid[0])
-            launch = kernel.launcher(packer, grid, schedule.threads, schedule.shared)
-            return launch, program, blocks * schedule.threads // 32
+            whole, one_wave = (
+                kernel.launcher(packer, min(grid, most), schedule.threads, schedule.shared)
+                for most in (grid, limits.multiprocessors * schedule.resident)
+            )
+            return _Main(whole, one_wave, program, blocks * schedule.threads // 32)
 
-        self._tally, program, warps = main(True)
+        self._tally, _, program, warps = main(True)
         self._differentiate = cache(partial(main, False))
         rows = dense((groups, warps, width), acc)
         self._add_rows = Sum(site, rows, dense((groups, 1, width), "float64"))
@@ -154,9 +168,7 @@ class DicePlan(TwoPassPlan):
             kernel.launcher(kernel.arguments.bind(fixed, _TOTALS), grid, threads)
             for kernel, grid in zip(kernels, (1, blocks), strict=True)
         )
-        # Backward's own memory: a Header, then the slopes.
-        _, self._header_bytes, end = offsets_of(32, 2 * ITEMSIZE[acc] * groups * classes)
-        self._new_slopes = site.allocator(dense((end,), "uint8"))
+        self._new_slopes = site.allocator(dense((end - self._saved_slopes,), "uint8"))
         self._is_empty = not count(input.shape)
 
     def forward(
@@ -180,7 +192,12 @@ class DicePlan(TwoPassPlan):
         made += self._add_rows(stream, rows, sums)
         if self._group is not None:  # before a bad label raises, or the others would wait for ever
             self._site.backend.all_reduce(arrays[2][self._sums : self._sums_end], self._group)
-        self._result(stream, sums, weight, result, 0, 0, 0, 0)
+        slopes = saved + self._saved_slopes
+        self._result(stream, sums, weight, result, 0, 0, saved, slopes)
+        if to := gradients[0]:
+            self._differentiate().launch(
+                stream, *inputs, saved, to, 0, assumed, 0, 0, 0, 0, 0, slopes
+            )
         if box:
             box.wait()
         return made
@@ -199,11 +216,12 @@ class DicePlan(TwoPassPlan):
     ) -> list[Array]:
         if self._is_empty or not gradients[0]:
             return []
-        made = self._new_slopes()
-        header = self._site.backend.address(made)
-        slopes, sums = header + self._header_bytes, saved + self._sums
-        self._slopes(stream, sums, inputs[2], 0, upstream, upstream_stride, header, slopes)
-        self._differentiate()[0](
-            stream, *inputs, header, gradients[0], 0, 1.0, 0, 0, 0, 0, 0, slopes
-        )
-        return [made]
+        main, slopes, made = self._differentiate(), saved + self._saved_slopes, []
+        launch = main.launch if isnan(assumed) else main.verify
+        if not self.one_pass:  # the upstream gradient goes into the slopes
+            made.append(self._new_slopes())
+            slopes, sums = self._site.backend.address(made[0]), saved + self._sums
+            self._slopes(stream, sums, inputs[2], 0, upstream, upstream_stride, 0, slopes)
+            upstream, assumed = 0, 1.0
+        launch(stream, *inputs, saved, gradients[0], 0, assumed, 0, 0, upstream, 0, hint, slopes)
+        return made

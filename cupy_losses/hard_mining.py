@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Hashable
 from math import inf, log, nan
 
 from . import _checks
@@ -11,7 +12,7 @@ from ._label_maps import label_map
 from ._schedules import ceil_div
 from .classification import CROSS_ENTROPY
 from .interop.dispatch import operation
-from .interop.op import Addresses, Array, Call, Op, Options, Outputs, Specs, TwoPassPlan
+from .interop.op import Addresses, Array, Call, Op, Options, Outputs, Specs
 from .interop.site import Site
 from .interop.spec import ITEMSIZE, count, dense, offsets_of
 from .kernels_cu.device import Launch, Stream
@@ -19,7 +20,7 @@ from .kernels_cu.sources import Program
 
 _DIGIT_BITS, _SELECTION_BYTES = 11, 40  # as in selection.cu
 _COUNTS_BYTES = 8 * (3 + 2**_DIGIT_BITS)
-_PER_CALL = ("losses", "selection", "counts", "digit", "sums", "upstream", "shares")
+_PER_CALL = ("losses", "selection", "counts", "digit", "sums")
 
 
 @operation
@@ -66,7 +67,7 @@ def _check_options(options: Options) -> Options:
 
 
 def _entropy(specs: Specs, options: Options) -> tuple[Specs, Settings, Outputs, list[int]]:
-    """The unreduced cross-entropy, and the offsets of its state, its losses and the selection."""
+    """The unreduced cross-entropy, and the offsets of its state and its losses."""
     input, target = specs
     assert input is not None
     assert target is not None
@@ -74,7 +75,7 @@ def _entropy(specs: Specs, options: Options) -> tuple[Specs, Settings, Outputs, 
     settings = Settings(options[2], "none", check=options[3], selects=True)
     outputs = CROSS_ENTROPY.describe(inner, settings)
     losses = count(outputs.result.shape) * ITEMSIZE[outputs.result.dtype]
-    return inner, settings, outputs, offsets_of(outputs.saved_bytes, losses, _SELECTION_BYTES)
+    return inner, settings, outputs, offsets_of(outputs.saved_bytes, losses)
 
 
 def _describe(specs: Specs, options: Options) -> Outputs:
@@ -82,10 +83,14 @@ def _describe(specs: Specs, options: Options) -> Outputs:
     return Outputs(dense((), outputs.result.dtype), offsets[-1], outputs.gradients[:2])
 
 
-class _Plan(TwoPassPlan):
+class _Plan:
+    one_pass: Collection[int] = (0,)
+
     def __init__(self, site: Site, specs: Specs, options: Options, outputs: Outputs) -> None:
-        inner, settings, unreduced, (_, self._losses, self._selection, _) = _entropy(specs, options)
-        self._site, self._entropy = site, CrossEntropyPlan(site, inner, settings, unreduced)
+        inner, settings, unreduced, (_, self._losses, _) = _entropy(specs, options)
+        self._entropy = CrossEntropyPlan(site, inner, settings, unreduced)
+        self._summed = CrossEntropyPlan(site, inner, settings._replace(reduction="sum"), unreduced)
+        self.guess_key: Hashable = (self._summed.guess_key, options)
         (threshold, min_kept), acc = options[:2], outputs.result.dtype
         device, positions = site.device, count(unreduced.result.shape)
         fixed = {
@@ -104,13 +109,11 @@ class _Plan(TwoPassPlan):
             return kernel.launcher(kernel.arguments.bind(fixed, _PER_CALL), blocks, threads)
 
         self._start = launcher("start_selection", 1)
-        self._count, self._sum, self._share = (
-            launcher(name, blocks) for name in ("count_digit", "sum_selected", "share_upstream")
-        )
+        self._count, self._sum = launcher("count_digit", blocks), launcher("sum_selected", blocks)
         self._total = total_launcher(device, program, blocks)
         self._digits = ceil_div(8 * ITEMSIZE[acc] - 1, _DIGIT_BITS) + int(fixed["index_digits"])
-        self.scratch_bytes = max(self._entropy.scratch_bytes, _COUNTS_BYTES, 8 * blocks)
-        self._new_shares = site.allocator(dense((self._selection - self._losses,), "uint8"))
+        room = max(self._summed.scratch_bytes, _COUNTS_BYTES, 8 * blocks)
+        _, self._selection, self.scratch_bytes = offsets_of(room, _SELECTION_BYTES)
 
     def forward(
         self,
@@ -124,15 +127,17 @@ class _Plan(TwoPassPlan):
         assumed: float,
         arrays: object,
     ) -> None:
-        losses, selection = saved + self._losses, saved + self._selection
+        given, losses, selection = (*inputs, 0, 0), saved + self._losses, scratch + self._selection
         self._entropy.forward(
-            stream, capturing, (*inputs, 0, 0), losses, saved, scratch, (0, 0, 0, 0), nan, None
+            stream, capturing, given, losses, saved, scratch, (0, 0, 0, 0), nan, None
         )
-        self._start(stream, losses, selection, scratch, 0, 0, 0, 0)
+        self._start(stream, losses, selection, scratch, 0, 0)
         for digit in range(self._digits):
-            self._count(stream, losses, selection, scratch, digit, 0, 0, 0)
-        self._sum(stream, losses, selection, 0, 0, scratch, 0, 0)
+            self._count(stream, losses, selection, scratch, digit, 0)
+        self._sum(stream, losses, selection, 0, 0, scratch)
         self._total(stream, scratch, 0, result)
+        if to := gradients[0]:
+            self._summed.write_gradient(stream, given, saved, scratch, to, assumed, losses)
 
     def backward(
         self,
@@ -145,14 +150,9 @@ class _Plan(TwoPassPlan):
         upstream_stride: int,
         hint: int,
         arrays: object,
-    ) -> list[Array]:
-        made = self._new_shares()
-        shares, to = self._site.backend.address(made), (gradients[0], 0, 0, 0)
-        self._share(
-            stream, saved + self._losses, saved + self._selection, 0, 0, 0, upstream, shares
-        )
-        self._entropy.backward(stream, (*inputs, 0, 0), saved, to, nan, shares, 1, 0, None)
-        return [made]
+    ) -> None:
+        given, to, shares = (*inputs, 0, 0), (gradients[0], 0, 0, 0), saved + self._losses
+        self._summed.backward(stream, given, saved, to, assumed, upstream, 0, hint, None, shares)
 
 
 _OHEM = Op("ohem_cross_entropy", ("input", "target"), 2, (), _check_options, _describe, _Plan)

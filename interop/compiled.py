@@ -30,6 +30,10 @@ for _schema in (
     _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
 operators = torch.ops.cupy_losses
 
+# Torch keeps compiled graphs on disk, with the sizes that `describe` gave. Raising this number
+# retires them, when a release changes the outputs or the saved state of a call.
+_REVISION = 2
+
 
 def apply(call: Call) -> Array:
     """Traced by Dynamo. The op's name and options travel as one constant string."""
@@ -46,7 +50,7 @@ def apply(call: Call) -> Array:
             continue
         given.append(index)
     options = tuple(guard_scalar(v) if isinstance(v, int | float) else v for v in options)
-    text = _encode(op.name + op.identity, tuple(given), op.check(options))
+    text = _encode(op.name + op.identity, tuple(given), op.check(options), _REVISION)
     return one_or_several(operators.call(text, tensors))
 
 
@@ -60,7 +64,7 @@ _parse = lru_cache(maxsize=1024)(ast.literal_eval)
 
 def _decode(text: str, tensors: Sequence[Tensor]) -> tuple[Call, tuple[int, ...]]:
     """The call, and which input each tensor is."""
-    name, given, options = _parse(text)
+    name, given, options, _ = _parse(text)
     inputs: list[Tensor | None] = [None] * len(OPS[name].inputs)
     for index, tensor in zip(given, tensors, strict=True):
         inputs[index] = tensor

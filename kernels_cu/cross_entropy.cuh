@@ -11,8 +11,9 @@
 // probabilities, the classes at the maximum do.
 //
 // Needs what labels.cuh needs, the types Real and Target, and the flags kSoft (the target holds
-// probabilities), kSmoothed, kCapped and kFocal. A loss that builds on this one defines OWN_MATH and
-// its `Extra` arguments before including it, and its `Math` after.
+// probabilities), kSmoothed, kCapped, kFocal and kSelects (an ignored position's loss is -1, for
+// selection.cu). A loss that builds on this one defines OWN_MATH and its `Extra` arguments before
+// including it, and its `Math` after.
 #pragma once
 #include "labels.cuh"
 #include "one_pass.cuh"
@@ -41,7 +42,6 @@ struct Args {
   Acc inverse_cap;
   Acc z_loss;
   Acc gamma;
-  Acc ignored_loss;  // 0, unless it is to tell ignored positions from the others
   int classes;
   int reduced;       // 0 for reduction "none"
   int saves_totals;  // a Totals for each position follows the header
@@ -58,7 +58,7 @@ struct Args {
   const Acc* upstream;  // backward only
   i64 upstream_stride;  // 0 or 1
   double* hint;         // backward only: where the host learns the upstream value
-  void* more;           // for OWN_MATH
+  void* more;           // for OWN_MATH or, with kSelects, each position's share of a reduced loss
 };
 
 DEVICE bool wants_gradient(const Args& a) { return a.input_grad || (kSoft && a.target_grad); }
@@ -145,6 +145,7 @@ struct Position {
     if (a.saved->spoiled != 0) label = kBad;
     if (!exists) label = kIgnored;
     scale = (a.upstream ? a.upstream[index * a.upstream_stride] : a.assumed) * a.saved->inverse;
+    if (kSelects && a.more) scale *= static_cast<const Acc*>(a.more)[index];
   }
 
   DEVICE Position(const Args& a, const Offsets& offsets, bool exists)
@@ -272,7 +273,7 @@ template <class S> struct StatsOf {
     if constexpr (kSpread) loss += sums.gap;
     if (a.z_loss != 0) loss += a.z_loss * (max + log_sum) * (max + log_sum);
     if constexpr (kFocal) loss *= raised(Focus(totals).missed, a.gamma);
-    if (!at.kept()) loss = at.label == kBad ? not_a_number<Acc>() : a.ignored_loss;
+    if (!at.kept()) loss = at.label == kBad ? not_a_number<Acc>() : kSelects ? -1 : 0;
 
     if (a.reduced) loss_sum += loss;
     else static_cast<Acc*>(a.losses)[at.index] = loss;

@@ -23,6 +23,8 @@ DEVICE Slope slope_of(const Args& a, int group, int c) {
   return static_cast<const Slope*>(a.more)[i64(group) * a.classes + smaller(c, a.classes - 1)];
 }
 
+DEVICE Acc upstream_of(const Args& a) { return a.upstream ? *a.upstream : a.assumed; }
+
 // The loss's derivative by a probability.
 DEVICE Acc by_probability(const Slope& slope, Acc p, Acc t) { return slope.by_predicted * (kSquared ? 2 * p : 1) + slope.by_both * t; }
 
@@ -89,11 +91,11 @@ struct Softmax {
   struct Gradient {
     ::Gradient entropy;
     int group;
-    Acc share, pull, at_label;
+    Acc share, pull, at_label, upstream;
 
     DEVICE Gradient() {}
     DEVICE Gradient(const Args& a, const Position& at, const Totals& totals)
-        : entropy(a, at, totals), group(at.group), share(reciprocal(1 + totals.rest)), pull(totals.pull) {
+        : entropy(a, at, totals), group(at.group), share(reciprocal(1 + totals.rest)), pull(totals.pull), upstream(upstream_of(a)) {
       if constexpr (kForward || kSoft) return;
       const Focus label(totals);
       const Acc own = by_probability(slope_of(a, group, larger(at.label, 0)), label.hit, 1);
@@ -112,7 +114,7 @@ struct Softmax {
         if constexpr (!kForward) {
           value = p * (by_probability(slope_of(a, group, bunch.class_of(i)), p, kSoft ? t : 0) - pull);
           if (!kSoft && t != 0) value = at_label;
-          if (kWithEntropy) value += of_entropy.x[i];
+          value = upstream * value + (kWithEntropy ? of_entropy.x[i] : 0);
         }
         bunch.x[i] = entropy.label < 0 ? 0 : value, bunch.y[i] = kSoft && entropy.label < 0 ? 0 : t;
       }
@@ -156,9 +158,10 @@ struct Sigmoid {
 
   struct Gradient {
     Position at;
+    Acc upstream;
 
     DEVICE Gradient() {}
-    DEVICE Gradient(const Args&, const Position& at, const Totals&) : at(at) {}
+    DEVICE Gradient(const Args& a, const Position& at, const Totals&) : at(at), upstream(upstream_of(a)) {}
 
     template <class AnyBunch> DEVICE void apply(const Args& a, AnyBunch& bunch) const {
 #pragma unroll
@@ -166,7 +169,7 @@ struct Sigmoid {
         const Acc p = sigmoid_of(bunch.x[i]), q = sigmoid_of(negated(bunch.x[i])), t = target_of(at.label, bunch, i);
         const int c = smaller(bunch.class_of(i), a.classes - 1);
         Acc value = p;
-        if constexpr (!kForward) value = p * q * by_probability(slope_of(a, at.group, c), p, t);
+        if constexpr (!kForward) value = upstream * p * q * by_probability(slope_of(a, at.group, c), p, t);
         if constexpr (!kForward && kWithEntropy) value += at.scale * ((1 - t) * p - t * class_weight(a, c) * q);
         bunch.x[i] = counts(at.label, t) ? value : 0, bunch.y[i] = counts(at.label, t) ? t : 0;
       }
@@ -206,6 +209,7 @@ struct Math : Choose<kSigmoid, Sigmoid, Softmax> {
   };
 
   template <class Body> static DEVICE void each_range(const Args& a, Body body) {
+    if (gradient_is_ready(a)) return;
     const i64 tasks = a.extra.groups * a.extra.blocks;
     for (i64 nth = blockIdx.x; nth < tasks; nth += gridDim.x) {
       const i64 task = kForward ? nth : tasks - 1 - nth, group = task / a.extra.blocks;  // backward starts in L2

@@ -36,9 +36,9 @@ struct DiceArgs {
   const double* sums;    // a row for each group
   const Weight* weight;
   Acc* result;
-  const Acc* upstream;
+  const Acc* upstream;  // of an unreduced loss
   i64 upstream_stride;
-  Header* header;  // backward's, whose `inverse` is the whole factor of the entropy's gradient
+  Header* header;  // for the gradient's kernel: its `inverse` is the factor of the entropy
   Slope* slopes;
 };
 
@@ -55,6 +55,8 @@ struct ClassLoss {
     by_predicted = share * 2 * a.alpha * score * inverse;
     by_both = sums.actual == 0 ? 0 : share * 2 * ((1 - a.alpha - a.beta) * score - 1) * inverse;
   }
+
+  DEVICE Slope slope(double upstream) const { return {Acc(upstream * by_predicted), Acc(upstream * by_both)}; }
 };
 
 DEVICE const Entropy<double>& entropy_of(const DiceArgs& a, i64 group) {
@@ -67,12 +69,16 @@ DEVICE double entropy_factor(const DiceArgs& a) {
 }
 DEVICE i64 in_result(const DiceArgs& a, i64 group, i64 c) { return group * (a.classes - a.first_class) + c - a.first_class; }
 
+// The slopes of a reduced loss are for an upstream value of 1, and forward saves them.
 extern "C" __global__ void __launch_bounds__(1024) dice_result(const DiceArgs a) {
+  if (threadIdx.x == 0) *a.header = {1, Acc(a.replicas * entropy_factor(a)), Acc(is_spoiled(a)), 0};
   struct Terms { double dice, entropy; } terms = {};
   const double spoiled = is_spoiled(a) ? not_a_number<double>() : 0;
   for (i64 i = threadIdx.x; i < a.groups * a.classes; i += blockDim.x) {
     const i64 group = i / a.classes, c = i - group * a.classes;
-    const double loss = ClassLoss(a, group, c).value + spoiled;
+    const ClassLoss of_class(a, group, c);
+    const double loss = of_class.value + spoiled;
+    a.slopes[i] = of_class.slope(a.replicas);
     terms.dice += loss, terms.entropy += c == 0 ? entropy_of(a, group).loss : 0;
     if (!a.reduced && c >= a.first_class) a.result[in_result(a, group, c)] = Acc(loss);
   }
@@ -81,12 +87,11 @@ extern "C" __global__ void __launch_bounds__(1024) dice_result(const DiceArgs a)
   if (a.reduced && threadIdx.x == 0) *a.result = Acc(terms.dice + 0 * a.dice_share + (a.entropy_share != 0 ? terms.entropy * entropy_factor(a) : 0));
 }
 
+// Those of an unreduced one follow its upstream gradient.
 extern "C" __global__ void __launch_bounds__(1024) dice_slopes(const DiceArgs a) {
-  if (blockIdx.x == 0 && threadIdx.x == 0) *a.header = {1, Acc(*a.upstream * a.replicas * entropy_factor(a)), Acc(is_spoiled(a)), 0};
   for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < a.groups * a.classes; i += i64(gridDim.x) * blockDim.x) {
     const i64 group = i / a.classes, c = i - group * a.classes;
-    const ClassLoss loss(a, group, c);
     const double upstream = c < a.first_class ? 0 : a.replicas * a.upstream[in_result(a, group, c) * a.upstream_stride];
-    a.slopes[i] = {Acc(upstream * loss.by_predicted), Acc(upstream * loss.by_both)};
+    a.slopes[i] = ClassLoss(a, group, c).slope(upstream);
   }
 }

@@ -96,9 +96,8 @@ extern "C" __global__ void __launch_bounds__(1024) check_labels(const __grid_con
   const i64 step = i64(gridDim.x) * blockDim.x;
   const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   using Count = Choose<kWeighted, double, int>;
-  const auto see = [&](int label, i64 position, Count& weight) {
-    if (label == kBad) census.first_bad = smaller(census.first_bad, position);
-    if (label >= 0) weight += kWeighted && a.weight ? widen(a.weight[label * a.weight_stride]) : 1;
+  const auto weight_of = [&](int label) -> Count {
+    return label < 0 ? 0 : kWeighted && a.weight ? widen(a.weight[label * a.weight_stride]) : 1;
   };
 
   // Narrow labels are read in packs where they can be, and the rest one by one.
@@ -108,8 +107,13 @@ extern "C" __global__ void __launch_bounds__(1024) check_labels(const __grid_con
   for (i64 first = thread * kWidth; first < packed; first += step * kWidth) {
     const auto pack = Pack<Label, kWidth>::load(a.labels + first, false);
     Count weight = 0;
+    int bad = kWidth;
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) see(classify(pack.word[i], a.rule), first + i, weight);
+    for (int i = kWidth - 1; i >= 0; --i) {
+      const int label = classify(pack.word[i], a.rule);
+      weight += weight_of(label), bad = label == kBad ? i : bad;
+    }
+    if (bad < kWidth) census.first_bad = smaller(census.first_bad, first + bad);
     census.weight += weight;
   }
   // From the end, which leaves in L2 the labels that the main kernel reads first.
@@ -121,7 +125,11 @@ extern "C" __global__ void __launch_bounds__(1024) check_labels(const __grid_con
     }
     Count weight = 0;
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) see(last - i * step >= packed ? classify(labels[i], a.rule) : kIgnored, last - i * step, weight);
+    for (int i = 0; i < kInFlight; ++i) {
+      const int label = last - i * step >= packed ? classify(labels[i], a.rule) : kIgnored;
+      if (label == kBad) census.first_bad = smaller(census.first_bad, last - i * step);
+      weight += weight_of(label);
+    }
     census.weight += weight;
   }
   census = block_reduce(census, none, merge_censuses);

@@ -17,7 +17,6 @@ struct Key {
   DEVICE bool reaches(const Key& other) const { return loss > other.loss || (loss == other.loss && index >= other.index); }
 };
 
-// Saved for backward.
 struct Selection {
   Key least;      // the digits found so far, and zeros
   u64 remaining;  // to be taken among the keys that share those digits
@@ -35,21 +34,16 @@ struct Args {
   i64 index_digits;
   i64 least_kept;  // negative for a sixteenth of those that are not ignored
   double bound;
-  const Acc* losses;
+  Acc* losses;
   Selection* selection;
   Counts* counts;
   i64 digit;
   double* sums;  // of each block
-  const Acc* upstream;
-  Acc* shares;  // each position's upstream gradient
 };
 
 DEVICE u64 bits_of(Acc loss) { return bit_cast<Choose<sizeof(Acc) == 8, u64, u32>>(loss) & ((1ull << kLossBits) - 1); }
 DEVICE Key key_of(const Args& a, Acc loss, i64 index) { return {bits_of(loss), u64(a.positions - 1 - index)}; }
 DEVICE bool is_above(const Args& a, Acc loss) { return !(loss <= Acc(a.bound)); }
-DEVICE bool is_selected(const Args& a, const Key& least, Acc loss, i64 index) {
-  return is_above(a, loss) || (loss >= 0 && key_of(a, loss, index).reaches(least));
-}
 
 // Calls visit(first index, losses) for each of this thread's packs. Past the end they read as ignored.
 template <class Visit> DEVICE void each_pack(const Args& a, Visit visit) {
@@ -132,27 +126,21 @@ extern "C" __global__ void __launch_bounds__(kThreads) count_digit(const Args a)
   if (count_block(&a.counts->finished_blocks) == gridDim.x - 1) decide_digit(a, selection, of_loss, shift);
 }
 
-// Each block's share of the mean. total_loss adds them up.
-extern "C" __global__ void __launch_bounds__(kThreads) sum_selected(const Args a) {
-  const Key least = a.selection->least;
+// Replaces each loss with its position's share of the mean, and leaves total_loss a sum from each block.
+extern "C" __global__ void __launch_bounds__(kThreads, 4) sum_selected(const Args a) {
+  const Selection selection = *a.selection;
   double sum = 0;
   each_pack(a, [&](i64 first, const Acc* losses) {
+    Pack<Acc, kWidth> shares;
     Acc some = 0;
 #pragma unroll
-    for (int e = 0; e < kWidth; ++e) some += is_selected(a, least, losses[e], first + e) ? losses[e] : 0;
+    for (int e = 0; e < kWidth; ++e) {
+      const bool counts = is_above(a, losses[e]) || (losses[e] >= 0 && key_of(a, losses[e], first + e).reaches(selection.least));
+      some += counts ? losses[e] : 0, shares.word[e] = counts ? Acc(selection.inverse) : 0;
+    }
+    *reinterpret_cast<Pack<Acc, kWidth>*>(a.losses + first) = shares;  // with no hint to leave the cache
     sum += some;
   });
   sum = block_reduce(sum, 0.0, Sum());
-  if (threadIdx.x == 0) a.sums[blockIdx.x] = sum * a.selection->inverse;
-}
-
-extern "C" __global__ void __launch_bounds__(kThreads) share_upstream(const Args a) {
-  const Key least = a.selection->least;
-  const Acc share = Acc(*a.upstream * a.selection->inverse);
-  each_pack(a, [&](i64 first, const Acc* losses) {
-    Pack<Acc, kWidth> shares;
-#pragma unroll
-    for (int e = 0; e < kWidth; ++e) shares.word[e] = is_selected(a, least, losses[e], first + e) ? share : 0;
-    *reinterpret_cast<Pack<Acc, kWidth>*>(a.shares + first) = shares;  // with no hint to leave the cache
-  });
+  if (threadIdx.x == 0) a.sums[blockIdx.x] = sum * selection.inverse;
 }

@@ -148,3 +148,12 @@ def test_in_place_is_ignored_for_a_read_only_array():
     logits.flags.writeable, before = False, logits.copy()
     cl.value_and_grad(cl.cross_entropy)(logits, labels, inplace_backward=True)
     assert (logits == before).all()
+
+
+@pytest.mark.parametrize("op", [cl.dice_cross_entropy, cl.ohem_cross_entropy], ids=["dice", "ohem"])
+def test_losses_that_need_all_pixels_first_give_the_same_bits_after_any_guess(backend, op):
+    arrays = backend.arrays(torch.randn(3, 5, 9, 8), torch.randint(5, (3, 9, 8)))
+    _, early = cl.value_and_grad(op)(*arrays)
+    for upstream in (1.0, 1.0, 4.0, 4.0, 0.5, 2.0, 1.0):  # hits, misses, and then no guess
+        late = cl.vjp(op, *arrays)[1](upstream)[0]
+        assert_same_bits(backend.tensor(late), upstream * backend.tensor(early))
