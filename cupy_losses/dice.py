@@ -115,9 +115,10 @@ def _group(group: Any) -> tuple[str | None, int]:
     """Its name and size, which a compiled graph can hold."""
     if group is None:
         return None, 1
-    if not hasattr(group, "group_name"):
-        raise TypeError(f"process_group must be a torch ProcessGroup, but is {group!r}")
-    return str(group.group_name), group.size()
+    try:
+        return str(group.group_name), group.size()
+    except AttributeError:
+        raise TypeError(f"process_group must be a torch ProcessGroup, but is {group!r}") from None
 
 
 def _check_options(options: Options) -> Options:
