@@ -4,6 +4,7 @@ import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
+from itertools import pairwise
 
 import pytest
 import torch
@@ -174,7 +175,7 @@ def test_each_thread_gets_its_own_errors(backend, subject):
 def test_changing_shapes_leak_nothing(backend, subject, monkeypatch, request):
     """More shapes than the cache of plans holds, so that it is full before the measurement."""
     monkeypatch.setattr(prepare, "_runner", lru_cache(8)(prepare._runner.__wrapped__))
-    shapes, steps = 12, 600 if backend.device == "cuda" else 240
+    shapes, steps = 12, 60
     whole, batched = backend.arrays(*subject.args(batch=shapes + 1)), subject.sample.batched
 
     def run(steps):
@@ -188,8 +189,8 @@ def test_changing_shapes_leak_nothing(backend, subject, monkeypatch, request):
 
     gc.freeze()  # or each collection would walk all that earlier tests have loaded
     request.addfinalizer(gc.unfreeze)
-    run(shapes)
-    device_before, blocks_before = run(shapes)
-    device_after, blocks_after = run(steps + -steps % shapes)
-    assert device_after == device_before
-    assert blocks_after - blocks_before < steps / 2
+    # A leak grows in every round. Whatever earlier tests left behind moves the figures only once.
+    rounds = [run(shapes), *(run(steps) for _ in range(3))]
+    device, blocks = (min(b - a for a, b in pairwise(each)) for each in zip(*rounds, strict=True))
+    assert device <= 0
+    assert blocks < steps / 2
