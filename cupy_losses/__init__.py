@@ -37,7 +37,7 @@ from .ranking import (
 from .recurrent import gru, lstm, rnn
 from .upsampled import upsampled_cross_entropy
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CompileError",
