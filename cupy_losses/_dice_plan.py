@@ -8,7 +8,7 @@ from math import inf, isnan
 from typing import NamedTuple
 
 from . import _checks, _schedules
-from . import _cross_entropy_plan as entropy
+from . import _cross_entropy_kernel as entropy
 from ._grid import block_for
 from ._label_maps import label_map
 from ._labels import NO_LABELS, LabelCheck, label_rule

@@ -7,7 +7,7 @@ from functools import cache, partial
 from math import nan
 
 from . import _checks
-from ._cross_entropy_plan import Settings
+from ._cross_entropy_kernel import Settings
 from ._formula import Formula
 from ._formula_plan import FormulaPlan, first_gradient_plan
 from ._grid import block_for
@@ -96,7 +96,7 @@ class InfoNcePlan(TwoPassPlan):
         packs = max(pitch * ITEMSIZE[dtype] // 16, 1)
         most_blocks = min(8 * device.limits.multiprocessors, device.limits.max_grid[0])
         blocks = min(max(ceil_div(packs * ceil_div(rows, 4), threads), 1), most_blocks)
-        fixed = {"queries": rows, "keys": columns, "pitch": pitch, "column_start": _HEAD + rows}
+        fixed = {"queries": rows, "pitch": pitch, "column_start": _HEAD + rows}
         fixed["pack_lanes"] = min(packs, blocks * threads)
         program = Program(
             "info_nce.cu", (("Logit", dtype), ("Acc", acc), ("kSymmetric", symmetric))

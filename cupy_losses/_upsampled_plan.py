@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from math import nan
 
-from ._cross_entropy_plan import PER_CALL, Settings, fields_of, variant_of
+from ._cross_entropy_kernel import PER_CALL, Settings, fields_of, variant_of
 from ._grid import total_launcher
 from ._label_maps import label_map
 from ._labels import LabelCheck, label_rule

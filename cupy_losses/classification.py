@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from . import _checks
-from ._cross_entropy_plan import SAVES_TOTALS_FROM, CrossEntropyPlan, Settings, class_axis
+from ._cross_entropy_kernel import Settings, class_axis
+from ._cross_entropy_plan import SAVES_TOTALS_FROM, CrossEntropyPlan
 from ._positions import MAX_AXES
 from .interop.dispatch import operation
 from .interop.op import Array, Call, Op, Options, Outputs, Specs

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from . import _checks
-from ._cross_entropy_plan import Settings
+from ._cross_entropy_kernel import Settings
 from ._formula import Formula, check_options
 from ._label_maps import label_map
 from ._views import View, viewing_op

@@ -6,7 +6,8 @@ from collections.abc import Collection, Hashable
 from math import inf, log, nan
 
 from . import _checks
-from ._cross_entropy_plan import CrossEntropyPlan, Settings
+from ._cross_entropy_kernel import Settings
+from ._cross_entropy_plan import CrossEntropyPlan
 from ._grid import total_launcher
 from ._label_maps import label_map
 from ._schedules import ceil_div

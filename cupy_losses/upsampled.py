@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from . import _checks
-from ._cross_entropy_plan import Settings
+from ._cross_entropy_kernel import Settings
 from ._label_maps import label_map
 from ._upsampled_plan import UpsampledPlan
 from .classification import CROSS_ENTROPY
 from .interop.dispatch import operation
 from .interop.op import Array, Call, Op, Options, Outputs, Specs
-from .interop.spec import ITEMSIZE, Spec, count, dense, memory_order
+from .interop.spec import ITEMSIZE, count, dense, memory_order
 
 MAX_SIDE = 2**15
 
@@ -62,7 +62,7 @@ def _describe(specs: Specs, options: Options) -> Outputs:
         )
     large = dense((*input.shape[:2], *labels.shape[1:]), input.dtype)
     result = CROSS_ENTROPY.describe((large, labels, weight, None), Settings(*options[:-1])).result
-    gradient: Spec = dense(input.shape, input.dtype, memory_order(input))
+    gradient = dense(input.shape, input.dtype, memory_order(input))
     saved = 4 * ITEMSIZE[result.dtype] * (1 + count(labels.shape))  # a Header, and all the Slopes
     return Outputs(result, saved, (gradient, None, None))
 

@@ -4,7 +4,7 @@
 //   grad[c,p]  = 2 * ((P * g[p] + sum_q g[q]) * d[c,p] - sum_q g[q] * d[c,q])
 //
 // Both directions first sum over each channel, then apply those sums to each pixel. One kernel does
-// both steps, so that the second finds the image still in L2. Blocks draw numbered tickets: ticket t
+// both steps, so that the second may find the image still in L2. Blocks draw numbered tickets: ticket t
 // sums task t, then applies task t - lag. A block waits only for the sums of earlier tickets, which
 // running blocks hold, so it cannot hang however few blocks are resident.
 //

@@ -9,7 +9,6 @@ constexpr int kWidth = 16 / sizeof(Logit), kThreads = 256, kInFlight = 4;
 
 struct Args {
   i64 queries;
-  i64 keys;
   i64 pitch;         // of the logits and their gradient: whole packs
   i64 column_start;  // in `losses`
   i64 pack_lanes;    // threads along a row, in differentiate
