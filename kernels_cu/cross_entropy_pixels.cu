@@ -5,7 +5,8 @@
 // cover the classes (kLooped), all but the last kHeld are read again for the gradient.
 //
 // Needs kThreads, kSplit, kHeld, kSure (how many of those held are always classes), kLooped,
-// kPacked (pixels per thread) and kResidentBlocks.
+// kPacked (pixels per thread) and kResidentBlocks. The loss is the `Math` of cross_entropy.cuh, or
+// one that was defined before this file.
 #include "cross_entropy.cuh"
 
 constexpr int kLanes = kThreads / kSplit;

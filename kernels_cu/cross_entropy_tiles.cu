@@ -5,7 +5,7 @@
 // kSplit neighbouring lanes share a row, each taking every kSplit-th class.
 //
 // Needs kThreads, kSplit, kHeld (classes per lane), kSure (how many of those always exist) and
-// kResidentBlocks.
+// kResidentBlocks. The loss is the `Math` of cross_entropy.cuh, or one that was defined before this file.
 #include "cross_entropy.cuh"
 
 constexpr int kRowsAtOnce = kThreads / kSplit;

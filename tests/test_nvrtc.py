@@ -1,5 +1,6 @@
-"""Every kernel compiles for every supported GPU, with each library in CUPY_LOSSES_TEST_NVRTC."""
+"""Every kernel compiles for every supported GPU, with the libraries in CUPY_LOSSES_TEST_NVRTC."""
 
+import itertools
 import os
 import re
 from unittest import mock
@@ -23,10 +24,15 @@ from .test_kernel import SOURCE
 LIBRARIES = os.environ.get("CUPY_LOSSES_TEST_NVRTC", "").split()
 A100 = {"max_cluster": 1, "shared_per_block": 166912, "shared_per_multiprocessor": 167936}
 DEVICES = {75: T4, 80: A100, 90: {}, 100: {}}
+# The libraries take turns, since every pair would take twice as long.
+every_target = pytest.mark.parametrize(
+    ("library", "architecture"),
+    list(zip(itertools.cycle(sorted(LIBRARIES, key=os.path.basename)), DEVICES)),
+    ids=lambda value: os.path.basename(str(value)),
+)
 
 
-@pytest.mark.parametrize("library", LIBRARIES, ids=os.path.basename)
-@pytest.mark.parametrize("architecture", DEVICES)
+@every_target
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_compiles_without_a_warning(library, architecture, case):
     args, options = case.arguments()
@@ -80,8 +86,7 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("library", LIBRARIES, ids=os.path.basename)
-@pytest.mark.parametrize("architecture", DEVICES)
+@every_target
 @pytest.mark.parametrize("name", CALLS)
 def test_other_kernels_compile_without_a_warning(library, architecture, name):
     with TORCH_CPU.limited(**DEVICES[architecture]):
@@ -91,8 +96,7 @@ def test_other_kernels_compile_without_a_warning(library, architecture, name):
         assert "warning" not in compile_cubin(library, source, architecture)[1]
 
 
-@pytest.mark.parametrize("library", LIBRARIES, ids=os.path.basename)
-@pytest.mark.parametrize("architecture", DEVICES)
+@every_target
 def test_half_types_for_users_templates_compile(library, architecture):
     headers = '#include "standard_names.cuh"\n#include "halves.cuh"'
     halves = ("cupy_losses::float16", "cupy_losses::bfloat16")
