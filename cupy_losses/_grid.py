@@ -7,7 +7,7 @@ from .kernels_cu.arguments import Packer
 from .kernels_cu.device import Device, Kernel, Launch
 from .kernels_cu.sources import Program
 
-_MOST_BLOCKS = 65536  # blocks loop over the rest, which bounds the sum that follows
+MOST_BLOCKS = 65536  # blocks loop over the rest, which bounds the sum that follows
 
 
 def block_for(device: Device, items: int) -> int:
@@ -26,9 +26,7 @@ class Grid:
     ) -> None:
         limits, cluster = kernel.device.limits, schedule.cluster
         steps = max(ceil_div(positions, schedule.positions_per_step), 1)
-        self.blocks = blocks = (
-            min(steps, min(_MOST_BLOCKS, limits.max_grid[0]) // cluster) * cluster
-        )
+        self.blocks = blocks = min(steps, min(MOST_BLOCKS, limits.max_grid[0]) // cluster) * cluster
         wave = max(limits.multiprocessors * schedule.resident // cluster, 1) * cluster
         self.is_one_wave = blocks <= wave
         threads, shared = schedule.threads, schedule.shared

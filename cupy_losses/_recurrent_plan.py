@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -46,6 +46,7 @@ class _Backward(NamedTuple):
     recurrent_places: list[tuple[int, int, int]]  # of its operands, for each time that it is called
     to_bias: Sum
     places: list[int]  # in its own memory
+    new_memory: Callable[[], Array]
     stage_input: Launch
     unstage: Launch
 
@@ -158,6 +159,12 @@ class RecurrentPlan(TwoPassPlan):
         slopes = matrix(rows, fed, dtype, layer.width)
         gated, slots, size = layer.gates * padded, layer.slots * padded, ITEMSIZE[dtype]
         together = layer.directions if rows <= _FEW_ROWS else 1
+        places = offsets_of(
+            rows * layer.width * ITEMSIZE[dtype],
+            *layer.weight_bytes(wide),
+            self._staged_bytes,
+            self._walks[1].scratch_bytes,
+        )
         return _Backward(
             Product(
                 matrix(rows, layer.features, dtype),
@@ -179,19 +186,11 @@ class RecurrentPlan(TwoPassPlan):
                 for d in range(layer.directions // together)
             ],
             Sum(self._site, dense((rows, layer.width), dtype), dense((layer.width,), wide)),
-            offsets_of(
-                rows * layer.width * ITEMSIZE[dtype],
-                *layer.weight_bytes(wide),
-                self._staged_bytes,
-                self._walks[1].scratch_bytes,
-            ),
+            places,
+            self._site.allocator(dense((places[-1],), "uint8")),
             self._stager("stage", 0, self._staged_rows),
             self._stager("unstage", layer.width, 0),
         )
-
-    @cached_property
-    def _new_own(self) -> Array:
-        return self._site.allocator(dense((self._backward.places[-1],), "uint8"))
 
     def backward(
         self,
@@ -205,7 +204,8 @@ class RecurrentPlan(TwoPassPlan):
         hint: int,
         arrays: object,
     ) -> list[Array]:
-        plan, made = self._backward, [self._new_own()]
+        plan = self._backward
+        made = [plan.new_memory()]
         input, *_, given_lengths, offsets = inputs
         to_input, *to_parameters, to_h_0, to_c_0, _, _ = gradients
         w_ih, w_hh, bias, lengths, slots, before, last_h, _ = [saved + at for at in self._saved]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import nan
 
 from ._cross_entropy_kernel import PER_CALL, Settings, fields_of, variant_of
-from ._grid import total_launcher
+from ._grid import MOST_BLOCKS, total_launcher
 from ._label_maps import label_map
 from ._labels import LabelCheck, label_rule
 from ._schedules import ceil_div, resident_blocks
@@ -85,7 +85,8 @@ class UpsampledPlan(TwoPassPlan):
         fields["class_stride"] = [input.strides[1], 0, gradient.strides[1]]
 
         forward, backward = (device.kernel(program, name) for name in ("forward", "backward"))
-        packer, most = forward.arguments.bind(fields, PER_CALL), min(limits.max_grid[0], 65536)
+        packer = forward.arguments.bind(fields, PER_CALL)
+        most = min(limits.max_grid[0], MOST_BLOCKS)
         blocks = min(images * large_depth * height * large_width // forward_threads + 1, most)
         self._forward = forward.launcher(packer, blocks, forward_threads)
         shared = ((2 * chunk + 4) * (threads + columns + 2) + threads) * size

@@ -18,9 +18,9 @@ composites: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
 def _binder(op: Callable[..., Array]) -> Callable[..., Call]:
-    if isinstance(op, Hashable) and op in composites:
-        raise ValueError(f"value_and_grad needs a scalar, but {op.__name__} has none: use vjp")
     if not isinstance(op, Hashable) or op not in binders:
+        if isinstance(op, Hashable) and op in composites:
+            raise ValueError(f"value_and_grad needs a scalar, but {op.__name__} has none: use vjp")
         raise TypeError(
             f"op must be one cupy_losses op, such as cross_entropy, but is {op!r}. Compositions "
             f"are not differentiated: pass options as keywords, and chain pullbacks with vjp."

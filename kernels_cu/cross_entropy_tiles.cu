@@ -62,8 +62,8 @@ DEVICE void process_row(const Args& a, const Position& at, bool exists, Real* x,
   for (int i = 0; i < kHeld; ++i) {
     if (i >= kSure && i >= bunch.count) break;
     if (sums.add(i, bunch.x[i], bunch.y[i]); Math::kTallies) continue;
-    Pack<Real, 1>::round(bunch.x + i).scatter(x + bunch.class_of(i), 1);
-    if constexpr (kSoft) Pack<SoftTarget, 1>::round(bunch.y + i).scatter(y + bunch.class_of(i), 1);
+    put(x + bunch.class_of(i), bunch.x[i]);
+    if constexpr (kSoft) put(y + bunch.class_of(i), bunch.y[i]);
   }
 }
 

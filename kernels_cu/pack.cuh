@@ -81,3 +81,6 @@ template <class T, int N> struct Pack {
     }
   }
 };
+
+// Stores one value, rounded to the array's type.
+template <class T, class Acc> DEVICE void put(T* to, Acc value) { Pack<T, 1>::round(&value).scatter(to, 1); }

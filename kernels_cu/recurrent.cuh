@@ -53,7 +53,6 @@ struct Args {
 };
 
 DEVICE int padded(const Args& a) { return kPadded ? kPadded : a.padded; }
-DEVICE void put(Real* to, Acc value) { Pack<Real, 1>::round(&value).scatter(to, 1); }
 
 // The steps of a sequence, in the order in which they are taken.
 struct Span {

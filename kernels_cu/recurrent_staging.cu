@@ -50,7 +50,7 @@ template <class From> DEVICE void copy_row(Real* to, int width, const From* from
     for (int i = 0; i < kInFlight; ++i) values[i] = first + 32 * i < count ? widen(from[(first + 32 * i) * stride]) : 0;
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + 32 * i < width) Pack<Real, 1>::round(values + i).scatter(to + first + 32 * i, 1);
+      if (first + 32 * i < width) put(to + first + 32 * i, values[i]);
     }
   }
 }

@@ -77,7 +77,7 @@ struct Stats : Totals {
     if (writer && !a.upstream) {
       const Acc loss = at.value(*this, -1).value;
       if (a.reduced) loss_sum += loss;
-      else Pack<Result, 1>::round(&loss).scatter(static_cast<Result*>(a.losses) + at.index, 1);
+      else put(static_cast<Result*>(a.losses) + at.index, loss);
     }
     return *this;
   }

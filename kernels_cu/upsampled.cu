@@ -268,7 +268,7 @@ struct Tile {
                column * e.width.gradient_stride + first * a.class_stride[kInputGrad];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (first + i < a.classes) Pack<Real, 1>::round(sums.of + i).scatter(to + i * a.class_stride[kInputGrad], 1);
+      if (first + i < a.classes) put(to + i * a.class_stride[kInputGrad], sums.of[i]);
     }
   }
 
