@@ -9,6 +9,7 @@ from .contrastive import info_nce_loss
 from .custom import define_op
 from .diagnostics import benchmark, device_limits
 from .dice import dice_cross_entropy, dice_loss
+from .distillation import jsd_with_logits, kl_div_with_logits
 from .elementwise import (
     binary_cross_entropy_with_logits,
     huber_loss,
@@ -27,6 +28,7 @@ from .kernels_cu.limits import LaunchConfigError
 from .kernels_cu.sources import CompileError
 from .layers import linear
 from .metrics import RankingMetrics, ranking_metrics
+from .output_layer import linear_cross_entropy
 from .ranking import (
     cosine_embedding_loss,
     cosine_hinge_loss,
@@ -35,7 +37,9 @@ from .ranking import (
     triplet_margin_loss,
 )
 from .recurrent import gru, lstm, rnn
+from .tokens import causal_lm_loss, token_log_probs
 from .upsampled import upsampled_cross_entropy
+from .vocab_parallel import vocab_parallel_cross_entropy
 
 __version__ = "0.2.0"
 
@@ -47,6 +51,7 @@ __all__ = [
     "RankingMetrics",
     "benchmark",
     "binary_cross_entropy_with_logits",
+    "causal_lm_loss",
     "check_gradients",
     "cosine_embedding_loss",
     "cosine_hinge_loss",
@@ -61,8 +66,11 @@ __all__ = [
     "gru",
     "huber_loss",
     "info_nce_loss",
+    "jsd_with_logits",
+    "kl_div_with_logits",
     "l1_loss",
     "linear",
+    "linear_cross_entropy",
     "lstm",
     "margin_ranking_loss",
     "mse_loss",
@@ -74,8 +82,10 @@ __all__ = [
     "rowwise_loss",
     "sigmoid_focal_loss",
     "smooth_l1_loss",
+    "token_log_probs",
     "triplet_margin_loss",
     "upsampled_cross_entropy",
     "value_and_grad",
     "vjp",
+    "vocab_parallel_cross_entropy",
 ]

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from math import inf
 from typing import Any
 
-from .interop.spec import FLOATS, Spec
+from .interop.spec import FLOATS, INTEGERS, Spec
 
 REDUCTIONS = ("mean", "sum", "none")
 CHECKS = ("now", "deferred")
@@ -52,6 +52,10 @@ def positive(name: str, value: Any) -> float:
     return checked
 
 
+def temperature(value: Any) -> float:
+    return number("temperature", value, 1e-12, 1e12)
+
+
 def plain_number(name: str, value: Any) -> float:
     """A Python bool, int or float."""
     if isinstance(value, bool):
@@ -78,6 +82,10 @@ def require_dtype(name: str, spec: Spec, dtypes: Collection[str], wanted: str) -
 
 def require_float(name: str, spec: Spec) -> None:
     require_dtype(name, spec, FLOATS, "float16, bfloat16, float32 or float64")
+
+
+def require_integers(name: str, spec: Spec) -> None:
+    require_dtype(name, spec, INTEGERS, "integer labels")
 
 
 def accumulator(*specs: Spec) -> str:

@@ -34,6 +34,11 @@ class Settings(NamedTuple):
     # For a loss that selects positions. Under "none" an ignored one gets -1, and a bad label spoils
     # them all. A reduced plan takes each position's share of the loss.
     selects: bool = False
+    temperature: float = 1.0
+    sign: float = 1.0  # of the result
+    # What errors call the target. With "labels", a position's label is the next in the last axis.
+    argument: str = "target"
+    sharded: bool = False
 
 
 def class_axis(input: Spec, class_dim: int) -> int:
@@ -95,6 +100,9 @@ def variant_of(specs: Specs, labels: Spec, soft: bool, settings: Settings) -> di
         "kCapped": settings.softcap is not None,
         "kFocal": settings.gamma > 0,
         "kSelects": settings.selects,
+        "kTempered": settings.temperature != 1,
+        "kShifted": settings.argument == "labels",
+        "kSharded": settings.sharded,
     }
 
 
@@ -112,12 +120,13 @@ def fields_of(
         **{"positions": (), "class_stride": (), "on_chip": 0, "extra": (), "saves_totals": False},
         "rule": rule,
         "weight_stride": weight.strides[0] if weight else 0,
-        "target_share": 1 - settings.label_smoothing,
+        "target_share": settings.sign * (1 - settings.label_smoothing),
         "uniform_share": settings.label_smoothing / max(classes, 1),
         "cap": settings.softcap or 1.0,
         "inverse_cap": 1 / (settings.softcap or 1.0),
         "z_loss": settings.z_loss,
         "gamma": settings.gamma,
+        "sharpness": 1 / settings.temperature,
         "classes": classes,
         "reduced": settings.reduction != "none",
     }

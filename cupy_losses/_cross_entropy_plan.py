@@ -19,7 +19,7 @@ from ._grid import Grid, total_launcher
 from ._labels import NO_LABELS, LabelCheck, label_rule
 from .interop.op import Addresses, Options, Outputs, Specs
 from .interop.site import Site
-from .interop.spec import FLOATS, NUMBER
+from .interop.spec import FLOATS, ITEMSIZE, NUMBER
 from .kernels_cu.device import Stream
 
 # From this many classes on, forward saves four values a position, which spares backward a
@@ -38,6 +38,11 @@ class CrossEntropyPlan:
         axis = class_axis(input, settings.class_dim)
         classes = input.shape[axis]
         labels = NO_LABELS if soft else target
+        self._shift, steps = 0, 1  # bytes to the label of a position from its own, and how many
+        if settings.argument == "labels":
+            *batch, steps = labels.shape
+            self._shift = labels.strides[-1] * ITEMSIZE[labels.dtype] if steps > 1 else 0
+            labels = labels._replace(shape=(*batch, max(steps - 1, 0)))
         weight_stride = weight.strides[0] if weight else 0
         self._reduced = reduced = settings.reduction != "none"
         self._is_empty = 0 in input.shape
@@ -62,12 +67,14 @@ class CrossEntropyPlan:
             reduced=reduced or settings.selects,
             divide_by_weight=mean and not soft and normalizer is None,
             deferred=settings.check == "deferred",
+            argument=settings.argument,
         )
 
         saves_totals = classes >= SAVES_TOTALS_FROM
         kernel = device.kernel(program, f"cross_entropy{schedule.entry_suffix}")
         fields = fields_of(classes, rule, weight, settings) | fields_of_layout(layout, schedule)
-        packer = kernel.arguments.bind(fields | {"saves_totals": saves_totals}, PER_CALL)
+        fields |= {"saves_totals": saves_totals, "extra": [max(steps, 1)]}
+        packer = kernel.arguments.bind(fields, PER_CALL)
 
         self._grid = grid = Grid(kernel, packer, schedule, layout.positions, not saves_totals)
         # A small grid's last block adds up the loss, which saves a launch but delays every block.
@@ -90,7 +97,7 @@ class CrossEntropyPlan:
     ) -> None:
         x, target, weight, normalizer = inputs
         x_grad, target_grad, _, _ = gradients
-        denominator = self._denominator
+        target, denominator = target + self._shift, self._denominator
         if self._has_number:
             normalizer, denominator = 0, normalizer
         box = self._check.start(
@@ -136,5 +143,5 @@ class CrossEntropyPlan:
         if self._is_empty or not (x_grad or target_grad):
             return
         launch = self._grid.verify if assumed == assumed else self._grid.backward  # NaN: no guess
-        addresses = (x, target, weight, saved, x_grad, target_grad)
+        addresses = (x, target + self._shift, weight, saved, x_grad, target_grad)
         launch(stream, *addresses, assumed, 0, 0, upstream, upstream_stride, hint, shares)

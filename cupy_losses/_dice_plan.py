@@ -42,6 +42,7 @@ class DiceSettings(NamedTuple):
     lambda_ce: float
     group: str | None
     replicas: int
+    rank: int
 
     def first_class(self, classes: int) -> int:
         return 1 if classes > 1 and not self.include_background else 0

@@ -30,6 +30,15 @@ class Shapes(NamedTuple):
     result: str  # its dtype
 
 
+class RowKernel(NamedTuple):
+    """Mathematics along rows that no formula can say, in a file that stands in for rowwise.cu."""
+
+    file: str
+    settings: tuple[tuple[str, int], ...]
+    stats_values: int
+    sums_twice: bool
+
+
 @dataclass(frozen=True)
 class Formula:
     """Pointwise if it has no sums. Its variables are its inputs, then its params."""
@@ -46,6 +55,11 @@ class Formula:
     norms: bool = False  # each sum is instead the p-norm of its terms, with p the last param
     hardest: bool = False  # a position's loss is the largest along the second-last axis
     keeps_type: bool = False  # the result has the inputs' type, and is not reduced
+    kernel: RowKernel | None = None  # in place of the sums and the value
+
+    @property
+    def has_rows(self) -> bool:
+        return bool(self.sums or self.kernel)
 
     @property
     def variables(self) -> tuple[str, ...]:
@@ -59,6 +73,8 @@ class Formula:
 
     def code(self) -> str:
         """The functions that pointwise.cu or rowwise.cu asks for."""
+        if self.kernel:
+            return ""
         sums = [name for name, _ in self.sums]
         scopes = [self.variables] * len(sums) + [(*sums, *self.params) if sums else self.variables]
         lines = ["namespace formula {"]
@@ -94,14 +110,14 @@ class Formula:
                 )
         _checks.require_float(self.inputs[0], arrays[self.inputs[0]])
         inputs = {name: arrays[name] for name in self.inputs}
-        shape = broadcast(inputs | {name: arrays[name] for name in self.labels})
+        shape = broadcast(inputs | {name: arrays[name] for name in self.labels if name in arrays})
         for name in (name for name in self.params if name in arrays and name not in self.labels):
-            _check_param(name, arrays[name], () if self.sums else shape)
+            _check_param(name, arrays[name], () if self.has_rows else shape)
 
         # Follow the layout of the first input that is not broadcast.
         full = [spec for spec in inputs.values() if spec.shape == shape and not self.in_c_order]
         order = memory_order(full[0]) if full else list(range(len(shape)))
-        if self.sums:
+        if self.has_rows:
             if not shape or shape[-1] > MAX_ROW_LENGTH:
                 raise ValueError(
                     f"{self.inputs[0]} needs a last axis to sum over, of at most {MAX_ROW_LENGTH} "
@@ -118,13 +134,13 @@ class Formula:
 
     def positions(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape of the losses, given that of the inputs."""
-        return shape[: -1 - self.hardest] if self.sums else shape
+        return shape[: -1 - self.hardest] if self.has_rows else shape
 
     def describe(self, specs: Specs, options: Options) -> Outputs:
         shape, order, accumulator, dtype = self.shapes(specs)
         gradients: list[Spec | None] = []
         for name, spec in zip(self.variables, specs, strict=True):
-            is_constant = name == self.mean_over or (self.sums and name in self.params)
+            is_constant = name == self.mean_over or (self.has_rows and name in self.params)
             if spec is None or spec.dtype not in FLOATS or is_constant:
                 gradients.append(None)
                 continue
@@ -135,7 +151,7 @@ class Formula:
         if options[0] != "none":
             result = dense((), accumulator)
         else:
-            result = dense(self.positions(shape), dtype, None if self.sums else order)
+            result = dense(self.positions(shape), dtype, None if self.has_rows else order)
         is_weighted = self.divisor_index(specs, options) is not None
         return Outputs(result, ITEMSIZE[accumulator] if is_weighted else 0, tuple(gradients))
 

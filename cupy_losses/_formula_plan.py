@@ -83,6 +83,7 @@ def _rows(
             slot, operands[slot].strides[-1], ITEMSIZE[dtype], operands[slot].misalignment
         )
 
+    own = formula.kernel
     slots = [len(specs) + 1] * (reads - 1) + [len(operands) - 1]
     layout = Layout(
         shape[-1],
@@ -90,7 +91,7 @@ def _rows(
         [operand(slot, operands[slot].dtype) for slot in range(reads)],
         list(map(operand, slots, written)),
         ITEMSIZE[accumulator],
-        len(formula.sums) * (3 if formula.norms else 1),
+        own.stats_values if own else len(formula.sums) * (3 if formula.norms else 1),
     )
     if formula.hardest:
         schedule = _schedules.choose_rows_at_once(layout, limits)
@@ -98,6 +99,8 @@ def _rows(
         schedule = _schedules.choose_rows(layout, limits)
     else:
         schedule = _schedules.choose_rows_across(layout, limits)
+    if own and own.sums_twice:  # the row stays on the chip, even where no gradient is written
+        schedule = schedule._replace(shared=schedule.shared + schedule.stash, stash=0)
     fields: dict[str, Value] = {
         "column_stride": [spec.strides[-1] for spec in operands],
         "candidates": encode(candidates)[2:],
@@ -131,7 +134,7 @@ class FormulaPlan:
 
         code = [f'#include "{formula.header}"']
         written = [direct[i].dtype if i in direct else accumulator for i in range(len(specs))]
-        along_rows = formula.inputs + formula.labels if formula.sums else ()
+        along_rows = formula.inputs + formula.labels if formula.has_rows else ()
         for index, spec in enumerate(specs):
             kind = _kind(spec, full, formula.variables[index] in along_rows)
             dtype = spec.dtype if spec and spec is not NUMBER else accumulator
@@ -142,11 +145,14 @@ class FormulaPlan:
             )
 
         positions = count(formula.positions(shape))
-        if formula.sums:
+        if formula.has_rows:
             axes, schedule, fields = _rows(formula, specs, written, fulls, shapes, device.limits)
             more = {"kReads": len(formula.inputs), "kSums": len(formula.sums)}
             more |= {"kNorms": formula.norms, "kHardest": formula.hardest}
+            file = formula.kernel.file if formula.kernel else "rowwise.cu"
+            more |= formula.kernel.settings if formula.kernel else ()
         else:
+            file = "pointwise.cu"
             axes, schedule = _pointwise(specs, shapes, device.limits)
             fields, more = {"column_stride": [], "candidates": [], "row_length": 0}, {}
         self.schedule = schedule
@@ -161,7 +167,7 @@ class FormulaPlan:
             **more,
         }
         self.program = program = Program(
-            "rowwise.cu" if formula.sums else "pointwise.cu",
+            file,
             tuple(settings.items()),
             schedule.cluster,
             "\n".join([*code, formula.code()]),
@@ -189,7 +195,8 @@ class FormulaPlan:
 
         self._weights = formula.divisor_index(specs, options)
         if self._weights is not None and (weights := specs[self._weights]):
-            self._sum_weights = Sum(site, broadcast_to(weights, shape), dense((), accumulator))
+            each = (*formula.positions(shape), 1) if formula.has_rows else shape
+            self._sum_weights = Sum(site, broadcast_to(weights, each), dense((), accumulator))
 
     def forward(
         self,

@@ -5,8 +5,9 @@ from __future__ import annotations
 from ._grid import block_for
 from ._positions import axes_of, encode
 from ._schedules import ceil_div
-from .interop.mailbox import Mailbox, mailboxes
+from .interop.mailbox import ARGUMENTS, Mailbox, mailboxes
 from .interop.spec import INTEGERS, Spec, count
+from .kernels_cu.arguments import Value
 from .kernels_cu.device import Device, Stream
 from .kernels_cu.sources import Program
 
@@ -27,6 +28,25 @@ def label_rule(labels: Spec, classes: int, ignore_index: int) -> list[int]:
     return [classes, lowest <= ignore_index < lowest + values, ignore_index % 2**64]
 
 
+def label_fields(
+    program: Program, labels: Spec, rule: list[int], argument: str
+) -> dict[str, Value]:
+    """What a kernel needs to read labels and to report a bad one."""
+    operands = int(dict(program.settings)["kOperands"])  # of which it uses the first
+    axes = axes_of(labels.shape, range(len(labels.shape)), [labels] * operands)
+    return {
+        "positions": encode(axes),
+        "rule": rule,
+        "rank": len(labels.shape),
+        "shape": labels.shape,
+        "argument": ARGUMENTS.index(argument),
+    }
+
+
+def mailbox_for(device: Device, waits: bool) -> Mailbox:
+    return (mailboxes.awaited if waits else mailboxes.deferred)[device]
+
+
 class LabelCheck:
     """Looks for bad labels, and writes the header that the main kernel divides by."""
 
@@ -41,7 +61,7 @@ class LabelCheck:
         reduced: bool,
         divide_by_weight: bool,
         deferred: bool,
-        of_lengths: bool = False,
+        argument: str = "target",
     ) -> None:
         total = count(labels.shape)
         self._device, self._deferred = device, deferred or total == 0
@@ -50,19 +70,13 @@ class LabelCheck:
         if total > threads * _LABELS_PER_THREAD:
             most = min(2 * device.limits.multiprocessors, device.limits.max_grid[0])
             parts = min(ceil_div(total, threads * 4), most)
-        operands = int(dict(program.settings)["kOperands"])  # of which the check uses the first
-        axes = axes_of(labels.shape, range(len(labels.shape)), [labels] * operands)
         kernel = device.kernel(program, "check_labels")
         packer = kernel.arguments.bind(
             {
-                "positions": encode(axes),
-                "rule": rule,
-                "rank": len(labels.shape),
-                "shape": labels.shape,
+                **label_fields(program, labels, rule, argument),
                 "weight_stride": weight_stride,
                 "reduced": reduced,
                 "divide_by_weight": divide_by_weight,
-                "of_lengths": of_lengths,
                 "parts": parts,
             },
             _CHECK_FIELDS,
@@ -86,7 +100,7 @@ class LabelCheck:
     ) -> Mailbox | None:
         """Returns the mailbox to wait on, once the main kernel is queued, unless nothing waits."""
         deferred = self._deferred or capturing
-        box = (mailboxes.deferred if deferred else mailboxes.awaited)[self._device]
+        box = mailbox_for(self._device, not deferred)
         values = (labels, weight, normalizer, denominator, scratch, header, box.address, box.owner)
         for launch in self._launches:
             launch(stream, *values)
@@ -117,7 +131,7 @@ class LengthCheck:
             reduced=False,
             divide_by_weight=False,
             deferred=check == "deferred",
-            of_lengths=True,
+            argument="lengths",
         )
         self.scratch_bytes = _HEADER_BYTES + self._check.scratch_bytes
 

@@ -19,7 +19,7 @@ _NAMES = [
     [f"{kind}_l{number}{end}" for end in ("", "_reverse") for kind in KINDS]
     for number in range(MAX_LAYERS)
 ]
-_LAYER = Op("recurrent", INPUTS, 3, (), check_options, describe, RecurrentPlan, True).registered()
+_LAYER = Op("recurrent", INPUTS, 3, (), check_options, describe, RecurrentPlan, INPUTS).registered()
 
 
 @operation

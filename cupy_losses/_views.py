@@ -9,7 +9,7 @@ from ._formula import Formula
 from ._formula_plan import FormulaPlan
 from .interop.op import Op, Options, Outputs, Plan, Specs
 from .interop.site import Site
-from .interop.spec import Spec
+from .interop.spec import NUMBER, Spec
 
 Dims = Sequence[int | None]  # for each axis of a view, the array's own, or None for a new one
 
@@ -44,10 +44,11 @@ def viewing_op(
     check: Callable[[Options], Options],
     view: Callable[[Sequence[Spec], Options], View],
 ) -> Op:
-    """`view` also checks the shapes. Its formulas all have the variables of `formula`."""
+    """`view` also checks the shapes. Its formulas all have the variables of `formula`, of which
+    `mean_over` may be left out, and then looks like a number."""
 
     def resolve(specs: Specs, options: Options) -> tuple[View, Specs, Outputs]:
-        found = view([spec for spec in specs if spec], options)
+        found = view([spec or NUMBER for spec in specs], options)
         specs = _each(specs, found.dims)
         return found, specs, found.formula.describe(specs, (found.reduction,))
 
@@ -60,5 +61,5 @@ def viewing_op(
         return FormulaPlan(found.formula, site, specs, (found.reduction,), outputs)
 
     numbers = tuple(name for name in formula.params if name not in formula.labels)
-    required = len(formula.variables)
+    required = len(formula.inputs if formula.mean_over else formula.variables)
     return Op(name, formula.variables, required, numbers, check, describe, plan).registered()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from . import _checks
 from ._cross_entropy_kernel import Settings, class_axis
 from ._cross_entropy_plan import SAVES_TOTALS_FROM, CrossEntropyPlan
@@ -66,13 +68,16 @@ def cross_entropy(
     0.4076
     """
     if normalizer is not None:
-        if reduction != "mean":
-            raise ValueError(f"normalizer needs reduction='mean', but reduction is {reduction!r}")
-        if _checks.is_number(normalizer):
-            normalizer = _checks.number("normalizer", normalizer, 0, _LARGEST_OPTION)
+        normalizer = checked_normalizer(normalizer, reduction)
     overwrite = _checks.flag("inplace_backward", inplace_backward)
     options = (ignore_index, reduction, label_smoothing, softcap, z_loss, class_dim, check)
     return CROSS_ENTROPY, (input, target, weight, normalizer), options, overwrite
+
+
+def checked_normalizer(value: Any, reduction: str, name: str = "normalizer") -> Any:
+    if value is not None and reduction != "mean":
+        raise ValueError(f"{name} needs reduction='mean', but reduction is {reduction!r}")
+    return _checks.number(name, value, 0, _LARGEST_OPTION) if _checks.is_number(value) else value
 
 
 def _check_options(options: Options) -> Options:

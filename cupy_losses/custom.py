@@ -344,9 +344,9 @@ class _Plan(TwoPassPlan):
         upstream: int,
         upstream_stride: int,
         hint: int,
-        arrays: tuple[Sequence[Array], Array, Sequence[Array]],
+        arrays: tuple[Sequence[Array], Array, Sequence[Array], Array],
     ) -> list[Array]:
-        given, grad_out, wanted = arrays
+        given, grad_out, wanted, _ = arrays
         if not upstream_stride or upstream & 15:
             grad_out = self._site.filled(self._arrays["out"], grad_out)
         more = {"grad_out": grad_out}

@@ -6,6 +6,7 @@ from typing import Any
 
 from . import _checks
 from ._dice_plan import DicePlan, DiceSettings, saved_offsets, target_of
+from ._groups import group_of
 from ._positions import MAX_AXES
 from .interop.dispatch import operation
 from .interop.op import Array, Call, Op, Options, Outputs, Specs
@@ -67,7 +68,15 @@ def dice_loss(
     """
     flags = include_background, batch, squared_pred, jaccard, skip_empty
     numbers = smooth_nr, smooth_dr, alpha, beta, 1.0, 0.0
-    options = activation, reduction, check, ignore_index, *flags, *numbers, *_group(process_group)
+    options = (
+        activation,
+        reduction,
+        check,
+        ignore_index,
+        *flags,
+        *numbers,
+        *group_of(process_group),
+    )
     return _DICE, (input, target, weight), options, False
 
 
@@ -107,18 +116,16 @@ def dice_cross_entropy(
     _checks.one_of("reduction", reduction, _checks.REDUCTIONS[:2])
     flags = include_background, batch, squared_pred, jaccard, skip_empty
     numbers = smooth_nr, smooth_dr, alpha, beta, lambda_dice, lambda_ce
-    options = activation, reduction, check, ignore_index, *flags, *numbers, *_group(process_group)
+    options = (
+        activation,
+        reduction,
+        check,
+        ignore_index,
+        *flags,
+        *numbers,
+        *group_of(process_group),
+    )
     return _DICE, (input, target, weight), options, False
-
-
-def _group(group: Any) -> tuple[str | None, int]:
-    """Its name and size, which a compiled graph can hold."""
-    if group is None:
-        return None, 1
-    try:
-        return str(group.group_name), group.size()
-    except AttributeError:
-        raise TypeError(f"process_group must be a torch ProcessGroup, but is {group!r}") from None
 
 
 def _check_options(options: Options) -> Options:

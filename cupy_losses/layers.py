@@ -115,9 +115,9 @@ class _LinearPlan(TwoPassPlan):
         upstream: int,
         upstream_stride: int,
         hint: int,
-        arrays: tuple[Sequence[Array], Array, Sequence[Array]],
+        arrays: tuple[Sequence[Array], Array, Sequence[Array], Array],
     ) -> list[Array]:
-        (input, weight, _), given, (to_input, to_weight, to_bias) = arrays
+        (input, weight, _), given, (to_input, to_weight, to_bias), _ = arrays
         if not upstream_stride:
             given = self._site.filled(self._result, given)
             upstream = self._site.backend.address(given)
@@ -145,5 +145,5 @@ _LINEAR = Op(
     check=tuple,
     describe=_describe,
     plan=_LinearPlan,
-    autocasts=True,
+    autocasts=("input", "weight", "bias"),
 ).registered()

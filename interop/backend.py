@@ -89,6 +89,14 @@ class Backend(ABC):
         """Sums the doubles that these bytes hold over a torch process group, given by its name."""
         raise TypeError(f"process_group needs torch tensors, not {library_of(self.array_type)}")
 
+    def all_gather(self, memory: Array, group: str) -> None:
+        """Each process has its own equal part of these bytes, and gets the others'."""
+        raise TypeError(f"process_group needs torch tensors, not {library_of(self.array_type)}")
+
+    def owner(self, array: Array) -> object:
+        """What lives as long as the memory of an array that an allocator gave."""
+        return array
+
     def is_writable(self, given: Array, adopted: Array) -> bool:
         """Whether writing to the adopted array is allowed, and reaches the one that was given."""
         return given is adopted

@@ -35,6 +35,16 @@ def transposed(spec: Spec) -> Spec:
     return Spec((stack, columns, rows), (apart, along, down), spec.dtype)
 
 
+def as_matrix(spec: Spec) -> Spec | None:
+    """A 2-D array as an operand, if cuBLAS can read it where it lies."""
+    (rows, columns), (down, along) = spec.shape, spec.strides
+    if along == 1 and down >= columns:
+        return matrix(rows, columns, spec.dtype, down)
+    if down == 1 and along >= rows:
+        return transposed(matrix(columns, rows, spec.dtype, along))
+    return None
+
+
 class Blas(NamedTuple):
     """The library's handle, ready for products on one stream until the library uses it again."""
 
@@ -53,10 +63,14 @@ def blas_for(site: Site, stream: Stream, tf32: bool | None = None) -> Blas:
 
 
 class Product:
-    """out = left @ right. Each spec is a `matrix`, and `left` and `right` may be `transposed`."""
+    """out = left @ right, or with `adds` out += left @ right, rounded once.
 
-    def __init__(self, out: Spec, left: Spec, right: Spec) -> None:
-        self._specs, self._is_empty = (out, left, right), 0 in out.shape
+    Each spec is a `matrix`, and `left` and `right` may be `transposed`.
+    """
+
+    def __init__(self, out: Spec, left: Spec, right: Spec, adds: bool = False) -> None:
+        self._specs, self._adds = (out, left, right), adds
+        self._is_empty = 0 in out.shape or (adds and 0 in left.shape)
         is_double, i32, i64 = out.dtype == "float64", ctypes.c_int, ctypes.c_int64
         scalar = ctypes.c_double if is_double else ctypes.c_float
 
@@ -69,9 +83,9 @@ class Product:
         # cuBLAS counts by columns, so it is asked for out.T = right.T @ left.T.
         (flip_a, a), (flip_b, b), (_, c) = map(operand, (right, left, out))
         stack, rows, columns = out.shape
-        sizes, one, zero = (columns, rows, left.shape[2]), scalar(1), scalar(0)
+        sizes, one, kept = (columns, rows, left.shape[2]), scalar(1), scalar(adds)
         head = flip_a, flip_b, *map(i64, sizes), ctypes.byref(one)
-        self._between = head, a, (*b, ctypes.byref(zero)), (*c, i64(stack))
+        self._between = head, a, (*b, ctypes.byref(kept)), (*c, i64(stack))
         exact = _COMPUTE_64F if is_double else _COMPUTE_32F
         self._compute = exact, _COMPUTE_TF32 if left.dtype == "float32" else exact
 
@@ -80,7 +94,7 @@ class Product:
         if self._is_empty:
             return
         if handle is None:
-            _on_the_host(*map(_view, self._specs, (out, left, right)))
+            _on_the_host(self._adds, *map(_view, self._specs, (out, left, right)))
         elif status := _cublas().cublasGemmStridedBatchedEx_64(
             handle, *head, at(right), *a, at(left), *b, at(out), *c, self._compute[tf32], _ANY_WAY
         ):
@@ -114,9 +128,11 @@ def _widened(view: NDArray[Any]) -> NDArray[Any]:
     return view.astype(np.promote_types(view.dtype, np.float32), copy=False)
 
 
-def _on_the_host(out: NDArray[Any], left: NDArray[Any], right: NDArray[Any]) -> None:
+def _on_the_host(adds: bool, out: NDArray[Any], left: NDArray[Any], right: NDArray[Any]) -> None:
     with np.errstate(all="ignore"):  # NaN and overflow propagate quietly, as on the GPU
         values = _widened(left) @ _widened(right)
+        if adds:
+            values += _widened(out)
         if out.dtype == np.uint16:  # rounds to the nearest even
             bits = values.view(np.uint32)
             values = np.where(np.isnan(values), 0x7FFF, bits + 0x7FFF + (bits >> 16 & 1) >> 16)

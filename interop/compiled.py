@@ -18,13 +18,16 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from .autograd import check_differentiable, one_or_several, refuse_second_derivative, wanted_inputs
 from .op import OPS, Array, Call, Outputs
 from .prepare import check_not_an_array, prepare
+from .rescaling import lend
 from .spec import Spec
 from .torch_backend import TORCH, spec_of
 
 _library = torch.library.Library("cupy_losses", "DEF")
 for _schema in (
     "call(str op, Tensor[] tensors) -> Tensor[]",
-    "forward(str op, Tensor[] tensors) -> Tensor[]",  # the results, then the saved state
+    # The results, the saved state, and the `early` gradients of an op that rescales them.
+    "forward(str op, Tensor[] tensors, int[] early=[]) -> Tensor[]",
+    # `upstream` has a tensor for each result, and then any early gradients.
     "backward(str op, Tensor[] tensors, Tensor state, Tensor[] upstream, int[] wanted) -> Tensor[]",
 ):
     _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
@@ -82,26 +85,30 @@ def _fake(like: Tensor, spec: Spec | None) -> Tensor:
     return like.new_empty_strided(spec.shape, spec.strides, dtype=getattr(torch, spec.dtype))
 
 
-def _forward(op: str, tensors: list[Tensor]) -> list[Tensor]:
+def _forward(op: str, tensors: list[Tensor], early: Sequence[int] = ()) -> list[Array]:
     runner, inputs, addresses = prepare(TORCH, _decode(op, tensors)[0])
-    result, state, _ = runner.forward(inputs, addresses)
+    result, state, (written,) = runner.forward(inputs, addresses, early)
     state.resize_(runner.outputs.saved_bytes)  # without the scratch
-    return [*result, state] if runner.several else [result, state]
+    outputs = [*result, state] if runner.several else [result, state]
+    return outputs + [written[0][index] for index in early] if written else outputs
 
 
 def _backward(
     op: str, tensors: list[Tensor], state: Tensor, upstream: list[Tensor], wanted: list[int]
 ) -> list[Array]:
     runner, inputs, addresses = prepare(TORCH, _decode(op, tensors)[0])
-    given, stride = runner.adopt_upstream(one_or_several(upstream))
-    gradients = runner.backward(inputs, addresses, state, given, stride, wanted, [])
+    results = 1 + len(runner.outputs.more)
+    given, stride = runner.adopt_upstream(one_or_several(upstream[:results]))
+    pending = lend(runner, wanted, upstream[results:]) if len(upstream) > results else []
+    gradients = runner.backward(inputs, addresses, state, given, stride, wanted, pending)
     return [gradients[index] for index in wanted]
 
 
-def _fake_forward(op: str, tensors: list[Tensor]) -> list[Tensor]:
-    outputs = _describe(_decode(op, tensors)[0])
-    state = tensors[0].new_empty((outputs.saved_bytes,), dtype=torch.uint8)
-    return [*(_fake(tensors[0], spec) for spec in (outputs.result, *outputs.more)), state]
+def _fake_forward(op: str, tensors: list[Tensor], early: Sequence[int] = ()) -> list[Tensor]:
+    outputs, like = _describe(_decode(op, tensors)[0]), tensors[0]
+    state = like.new_empty((outputs.saved_bytes,), dtype=torch.uint8)
+    results = [_fake(like, spec) for spec in (outputs.result, *outputs.more)]
+    return [*results, state, *(_fake(like, outputs.early[index]) for index in early)]
 
 
 def _fake_backward(
@@ -113,35 +120,43 @@ def _fake_backward(
 
 class _Call(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, op: str, *tensors: Tensor) -> Array:
-        *results, state = operators.forward.default(op, tensors)
-        ctx.op = op
-        ctx.save_for_backward(state, *tensors)
-        return tuple(results)
+    def forward(ctx: Any, op: str, is_recorded: bool, *tensors: Tensor) -> Array:
+        call, given = _decode(op, tensors)
+        ctx.op, ctx.given = op, given
+        ctx.wanted = [given[index] for index in wanted_inputs(ctx.needs_input_grad[2:])]
+        specs = _describe(call).early if is_recorded and call[0].rescales else ()
+        early = ctx.wanted if specs and all(specs[index] for index in ctx.wanted) else []
+        outputs = operators.forward.default(op, tensors, early)
+        results = len(outputs) - len(early) - 1
+        ctx.save_for_backward(*outputs[results:], *tensors)
+        return tuple(outputs[:results])
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor) -> Any:
-        state, *tensors = ctx.saved_tensors
-        call, given = _decode(ctx.op, tensors)
-        wanted = [given[index] for index in wanted_inputs(ctx.needs_input_grad[1:])]
+        (state, *arrays), wanted, given = ctx.saved_tensors, ctx.wanted, ctx.given
+        call, _ = _decode(ctx.op, arrays[-len(given) :])
         differentiable = [index for index, spec in enumerate(_describe(call).gradients) if spec]
         check_differentiable(call[0], differentiable, wanted)
-        gradients = _Gradient.apply(ctx.op, wanted, len(upstreams), state, *upstreams, *tensors)
-        return None, *map(dict(zip(wanted, gradients, strict=True)).get, given)
+        gradients = _Gradient.apply(ctx.op, wanted, len(given), state, *upstreams, *arrays)
+        return None, None, *map(dict(zip(wanted, gradients, strict=True)).get, given)
 
 
 class _Gradient(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, op: str, wanted: list[int], results: int, state: Tensor, *arrays: Tensor
+        ctx: Any, op: str, wanted: list[int], inputs: int, state: Tensor, *arrays: Tensor
     ) -> tuple[Tensor, ...]:
-        upstreams, tensors = arrays[:results], arrays[results:]
+        upstreams, tensors = arrays[:-inputs], arrays[-inputs:]
         return tuple(operators.backward.default(op, tensors, state, upstreams, wanted))
 
     backward = staticmethod(refuse_second_derivative)
 
 
-_library.impl("call", lambda op, each: list(_Call.apply(op, *each)), "CompositeImplicitAutograd")
+def _call(op: str, tensors: list[Tensor]) -> list[Tensor]:
+    return list(_Call.apply(op, torch.is_grad_enabled(), *tensors))
+
+
+_library.impl("call", _call, "CompositeImplicitAutograd")
 for _name, _real, _abstract in (
     ("forward", _forward, _fake_forward),
     ("backward", _backward, _fake_backward),

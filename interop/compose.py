@@ -23,6 +23,12 @@ def concatenate(arrays: Sequence[Array]) -> Array:
     return torch.cat(list(arrays))
 
 
+def on_device_of(like: Array, value: Any) -> Any:
+    """Moves a tensor to another tensor's device, and leaves anything else alone."""
+    are_tensors = hasattr(like, "__torch_function__") and hasattr(value, "__torch_function__")
+    return value.to(like.device) if are_tensors and value.device != like.device else value
+
+
 def dropout_mask(like: Array, share: float, generator: Any) -> Array:
     """0 at about `share` of the places, and elsewhere what makes the mean 1.
 

@@ -54,7 +54,12 @@ def _autocast(call: Call) -> Call:
     op, inputs, options, overwrite = call
     place = inputs[0].device.type
     dtype, narrow = torch.get_autocast_dtype(place), (torch.float16, torch.bfloat16, torch.float32)
-    cast = [v.to(dtype) if isinstance(v, torch.Tensor) and v.dtype in narrow else v for v in inputs]
+    cast = [
+        v.to(dtype)
+        if name in op.autocasts and isinstance(v, torch.Tensor) and v.dtype in narrow
+        else v
+        for name, v in zip(op.inputs, inputs, strict=True)
+    ]
     return op, tuple(cast), options, overwrite
 
 

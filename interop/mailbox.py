@@ -15,6 +15,9 @@ from ..kernels_cu.device import Device
 _FULL = 2
 _PER_ALLOCATION = 64
 
+ARGUMENTS = ("target", "lengths", "tokens", "shift_labels", "labels")
+"""What can be checked. Of "labels", the first of each sequence is not."""
+
 
 class _Mail(ctypes.Structure):
     """`Mailbox` in labels.cuh."""
@@ -24,11 +27,12 @@ class _Mail(ctypes.Structure):
         ("owner", ctypes.c_int64),
         ("label", ctypes.c_uint64),
         ("is_signed", ctypes.c_int64),
-        ("of_lengths", ctypes.c_int64),
+        ("argument", ctypes.c_int64),
         ("position", ctypes.c_int64),
         ("classes", ctypes.c_int64),
         ("rank", ctypes.c_int64),
         ("shape", ctypes.c_int64 * 8),
+        ("kept", ctypes.c_int64),
     )
 
 
@@ -42,16 +46,21 @@ _serials = itertools.count(1)
 def _read(mail: _Mail) -> tuple[int, str]:
     """Empties a full mailbox, and returns whom it was for and the message."""
     label = ctypes.c_int64(mail.label).value if mail.is_signed else mail.label
-    index = np.unravel_index(mail.position, mail.shape[: mail.rank])
+    name, index = (
+        ARGUMENTS[mail.argument],
+        [*np.unravel_index(mail.position, mail.shape[: mail.rank])],
+    )
+    if name == "labels":
+        index[-1] += 1
     where = f"[{', '.join(map(str, index))}]" if mail.rank else ""
-    if mail.of_lengths:
+    if name == "lengths":
         message = (
             f"lengths{where} is {label}, but a length must be from 0 to the padded length, "
             f"{mail.classes - 1}"
         )
     else:
         message = (
-            f"target{where} is {label}, out of range for {mail.classes} classes: a label must be "
+            f"{name}{where} is {label}, out of range for {mail.classes} classes: a label must be "
             f"at least 0 and below {mail.classes}, or equal to ignore_index"
         )
     owner, mail.state = mail.owner, 0
@@ -70,6 +79,7 @@ class Mailbox:
             self.mail = unused.pop()
         weakref.finalize(self, unused.insert, 0, self.mail)
         self.address = ctypes.addressof(self.mail)
+        self.kept_address = self.address + _Mail.kept.offset
         self._state = memoryview(self.mail).cast("B").cast("Q")  # quicker to read than the field
         self.owner = next(_serials)
         self.record, self._wait, self._event = device.event()

@@ -23,6 +23,8 @@ class Outputs(NamedTuple):
     more: tuple[Spec, ...] = ()
     """Further results. With any, the op returns a tuple, and its plan gets a list in place of the
     address of the result, of the upstream gradient (0 where there is none) and of its stride."""
+    early: Specs = ()
+    """Of an op that `rescales`: the arrays in which forward leaves each gradient."""
 
 
 class Plan(Protocol):
@@ -71,7 +73,7 @@ class Plan(Protocol):
 
         `assumed` is NaN if they hold nothing. `upstream` is laid out like the result (stride 1) or
         is one value (stride 0). `hint`, unless 0, is a double in host memory that receives a scalar
-        upstream. `arrays` are the inputs, the upstream gradient and the gradients.
+        upstream. `arrays` are the inputs, the upstream gradient, the gradients and the state.
         """
 
 
@@ -97,7 +99,8 @@ class Op:
     check: Callable[[Options], Options]  # returns them as plain numbers, strings and None
     describe: Callable[[Specs, Options], Outputs]  # also checks shapes and types
     plan: Callable[[Site, Specs, Options, Outputs], Plan]
-    autocasts: bool = False  # under torch's autocast, float inputs take its type, as for a matmul
+    autocasts: tuple[str, ...] = ()  # inputs that take the type of torch's autocast, as in a matmul
+    rescales: bool = False  # see rescaling.py
     identity: str = ""  # tells apart users' ops of one name
 
     def registered(self) -> Op:

@@ -9,6 +9,7 @@ from ..kernels_cu import simulator
 from ..kernels_cu.device import Device
 from .backend import Backend, library_of, place_name
 from .op import Array, Call, Op, Options, Specs
+from .rescaling import RescalingRunner
 from .runner import Runner
 from .site import site_of
 from .spec import ITEMSIZE, NUMBER, Spec, byte_range, count, may_overlap_itself
@@ -102,4 +103,5 @@ def _runner(
                 f"{name} is on {place_name(place)} but {op.inputs[0]} is on "
                 f"{place_name(places[0])}: all arrays must be on one device"
             )
-    return Runner(site_of(backend, place, simulated), op, tuple(specs), options, overwrites)
+    kind = RescalingRunner if op.rescales else Runner
+    return kind(site_of(backend, place, simulated), op, tuple(specs), options, overwrites)

@@ -116,12 +116,9 @@ class Runner:
                 return self.backward(inputs, addresses, state, upstream, stride, wanted, pending)
         stream = self._stream()
         capturing = stream != 0 and device.is_capturing(stream)
-        written = pending.pop() if pending else None
-        if written is None or capturing:
-            written = self._allocate_gradients(inputs, wanted, nan)
-        gradients, to, assumed = written
+        gradients, to, assumed = self._take_gradients(inputs, wanted, pending, capturing)
         hint = self.guess.address if self.guess and not capturing else 0
-        arrays, given = (inputs, upstream, gradients), self._locate(upstream)
+        arrays, given = (inputs, upstream, gradients, state), self._locate(upstream)
         made = self.plan.backward(
             stream, addresses, address(state), to, assumed, given, stride, hint, arrays
         )
@@ -129,6 +126,14 @@ class Runner:
             upstreams = upstream if self.several else (upstream,)
             self._retain(stream, capturing, (*inputs, state, *upstreams, *(made or ())), gradients)
         return gradients
+
+    def _take_gradients(
+        self, inputs: Sequence[Array], wanted: Wanted, pending: Pending, capturing: bool
+    ) -> Written:
+        written = pending.pop() if pending else None
+        if written is None or capturing:
+            return self._allocate_gradients(inputs, wanted, nan)
+        return written
 
     def _allocate_gradients(
         self, inputs: Sequence[Array], wanted: Wanted, assumed: float

@@ -21,6 +21,10 @@ def spec_of(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
     return Spec(tuple(shape), tuple(strides), str(dtype).removeprefix("torch."))
 
 
+def _group_named(name: Any) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined]
+
+
 class TorchBackend(Backend):
     array_type = Tensor
     adds_bias = True
@@ -89,8 +93,15 @@ class TorchBackend(Backend):
         return torch._C._get_fp32_precision_getter("cuda", "rnn") == "tf32"
 
     def all_reduce(self, memory: Array, group: str) -> None:
-        found = torch.distributed.distributed_c10d._resolve_process_group(group)  # type: ignore[attr-defined, arg-type]
-        torch.distributed.all_reduce(memory.view(torch.float64), group=found)
+        torch.distributed.all_reduce(memory.view(torch.float64), group=_group_named(group))
+
+    def all_gather(self, memory: Array, group: str) -> None:
+        found = _group_named(group)
+        parts = list(memory.chunk(found.size()))
+        torch.distributed.all_gather(parts, parts[found.rank()], group=found)
+
+    def owner(self, array: Array) -> object:
+        return array.untyped_storage()
 
     def is_writable(self, given: Array, adopted: Array) -> bool:
         return given is adopted and (torch.is_inference_mode_enabled() or not given.is_inference())

@@ -127,7 +127,7 @@ def value_and_grad(
                 f"choose another reduction, or use vjp"
             )
         result, state, pending = runner.forward(inputs, addresses, wanted, 1.0)
-        if pending[0]:
+        if pending[0] and not runner.op.rescales:
             gradients = pending[0][0]
         else:
             one = runner.adopt_upstream(1.0)

@@ -11,15 +11,17 @@
 // probabilities, the classes at the maximum do.
 //
 // Needs what labels.cuh needs, the types Real and Target, and the flags kSoft (the target holds
-// probabilities), kSmoothed, kCapped, kFocal and kSelects (an ignored position's loss is -1, for
-// selection.cu). A loss that builds on this one defines OWN_MATH and its `Extra` arguments before
-// including it, and its `Math` after.
+// probabilities), kSmoothed, kCapped, kFocal, kSelects (an ignored position's loss is -1, for
+// selection.cu), kTempered (the logits are divided by a temperature), kShifted (the last position of
+// each sequence has no label) and kSharded (see vocab_parallel.cu). A loss that builds on this one
+// defines OWN_MATH and its `Extra` arguments before including it, and its `Math` after.
 #pragma once
 #include "labels.cuh"
 #include "one_pass.cuh"
 #include "pack.cuh"
 
 constexpr bool kSpread = kSoft || kSmoothed;  // every class may have mass
+static_assert(!kTempered || !(kSpread || kCapped || kFocal), "a temperature goes with plain labels");
 
 enum Operand { kInput, kTarget, kInputGrad, kTargetGrad, kResult };
 
@@ -27,8 +29,17 @@ enum Operand { kInput, kTarget, kInputGrad, kTargetGrad, kResult };
 struct alignas(16) Totals { Acc max, rest, picked, mass; };  // picked: z of the label's class
 
 #ifndef OWN_MATH
-struct Extra { i64 unused; };
+struct Extra { i64 steps; };  // of a sequence, with kShifted
 #endif
+
+// This process's place among those that split the classes.
+struct alignas(16) Shard {
+  i64 first, classes;  // its first class, and those of all processes
+  i64 processes;
+  i64 gathered;  // bytes from here to each one's Stats of each position, in forward
+  Acc uniform_share;
+};
+constexpr int kElsewhere = 0x7fffffff;  // a label that is another process's class
 
 struct Args {
   Positions positions;
@@ -42,6 +53,7 @@ struct Args {
   Acc inverse_cap;
   Acc z_loss;
   Acc gamma;
+  Acc sharpness;  // 1 / temperature
   int classes;
   int reduced;       // 0 for reduction "none"
   int saves_totals;  // a Totals for each position follows the header
@@ -58,11 +70,16 @@ struct Args {
   const Acc* upstream;  // backward only
   i64 upstream_stride;  // 0 or 1
   double* hint;         // backward only: where the host learns the upstream value
-  void* more;           // for OWN_MATH or, with kSelects, each position's share of a reduced loss
+  void* more;           // for OWN_MATH; the Shard; with kSelects, each position's share of the loss
 };
 
 DEVICE bool wants_gradient(const Args& a) { return a.input_grad || (kSoft && a.target_grad); }
 DEVICE bool has_totals(const Args& a) { return a.upstream && a.saves_totals; }
+
+DEVICE const Shard& shard_of(const Args& a) { return *static_cast<const Shard*>(a.more); }
+
+// A temperature divides the differences of logits, which unlike the logits hold no huge offset.
+DEVICE Acc tempered(const Args& a, Acc difference) { return kTempered ? difference * a.sharpness : difference; }
 
 DEVICE Acc class_weight(const Args& a, int c) {
   if constexpr (kWeighted) return Acc(widen(a.weight[c * a.weight_stride]));
@@ -71,7 +88,8 @@ DEVICE Acc class_weight(const Args& a, int c) {
 
 // The mass of a class, less the part that a label puts on its own class.
 DEVICE Acc spread_mass(const Args& a, int c, Acc probability) {
-  return class_weight(a, c) * (kSoft ? a.target_share * probability + a.uniform_share : a.uniform_share);
+  const Acc uniform = kSharded ? shard_of(a).uniform_share : a.uniform_share;
+  return class_weight(a, c) * (kSoft ? a.target_share * probability + uniform : uniform);
 }
 
 DEVICE Tanh<Acc> capped(const Args& a, Acc x) {
@@ -132,6 +150,18 @@ template <int N, int kStep, bool kRare> struct Bunch {
   }
 };
 
+template <class AnyArgs> DEVICE int label_at(const AnyArgs& a, i64 offset, i64 index) {
+  if constexpr (kShifted) {
+    if (u64(index + 1) % u64(a.extra.steps) == 0) return kIgnored;
+  }
+  LabelRule rule = a.rule;
+  if constexpr (kSharded) rule.classes = shard_of(a).classes;
+  const int label = classify(reinterpret_cast<const Label*>(a.target)[offset], rule);
+  if (!kSharded || label < 0) return label;
+  const int own = label - int(shard_of(a).first);
+  return u32(own) < u32(a.classes) ? own : kElsewhere;
+}
+
 struct Position {
   i64 index;   // in C order, as in the result of reduction "none"
   int label;   // a class (0 for probabilities), kIgnored or kBad
@@ -141,7 +171,7 @@ struct Position {
   DEVICE Position() {}
   DEVICE Position(const Args& a, i64 target_offset, i64 result_offset, bool exists) : index(result_offset) {
     if constexpr (kSoft) label = a.classes > 0 ? 0 : kIgnored;
-    else label = classify(reinterpret_cast<const Label*>(a.target)[target_offset], a.rule);
+    else label = label_at(a, target_offset, index);
     if (a.saved->spoiled != 0) label = kBad;
     if (!exists) label = kIgnored;
     scale = (a.upstream ? a.upstream[index * a.upstream_stride] : a.assumed) * a.saved->inverse;
@@ -201,9 +231,9 @@ template <class S> struct StatsOf {
   static DEVICE StatsOf empty() { return {lowest<Acc>(), {}}; }
 
   // `top` is at least `max`.
-  DEVICE void raise_max(Acc top) {
+  DEVICE void raise_max(const Args& a, Acc top) {
     if (kSoft && top > max) sums.others += sums.apart, sums.apart = 0;
-    sums.others *= exponential(max - top);
+    sums.others *= exponential(tempered(a, max - top));
     if constexpr (kSpread) sums.gap += sums.mass != 0 ? sums.mass * (top - max) : 0;
     max = top;
   }
@@ -217,7 +247,7 @@ template <class S> struct StatsOf {
       z[i] = capped(a, bunch.x[i]).value;
       top = maximum(top, z[i]);
     }
-    raise_max(top);
+    raise_max(a, top);
     if constexpr (kSpread) {
       SpreadSums more = {};
 #pragma unroll
@@ -236,7 +266,7 @@ template <class S> struct StatsOf {
     });
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      e[i] = exponential(z[i] - max);
+      e[i] = exponential(tempered(a, z[i] - max));
       if (kSoft && z[i] == max) sums.apart += 1, e[i] = 0;
     }
     if constexpr (!AnyBunch::kRarelyLabelled) bunch.find(label, [&](int i, bool found) { e[i] = found ? 0 : e[i]; });
@@ -245,23 +275,28 @@ template <class S> struct StatsOf {
     sums.others += e[0];
   }
 
-  DEVICE void merge(StatsOf other) {
-    raise_max(maximum(max, other.max));
-    other.raise_max(max);
+  DEVICE void merge(const Args& a, StatsOf other) {
+    raise_max(a, maximum(max, other.max));
+    other.raise_max(a, max);
     sums = add_sums(sums, other.sums);
   }
 
-  template <int kLanes> DEVICE void merge_lanes() {
+  template <int kLanes> DEVICE void merge_lanes(const Args& a) {
     if constexpr (kLanes > 1) {
-      raise_max(lanes_reduce<kLanes>(max, [](Acc p, Acc q) { return maximum(p, q); }));
+      raise_max(a, lanes_reduce<kLanes>(max, [](Acc p, Acc q) { return maximum(p, q); }));
       sums = lanes_reduce<kLanes>(sums, [](const S& p, const S& q) { return add_sums(p, q); });
     }
   }
 
   // With all classes merged. One thread per position is its `writer`: in forward it stores the
-  // position's loss, or adds that to `loss_sum`.
+  // position's loss, or adds that to `loss_sum`. With only a shard's classes, it stores these.
+  template <bool kWhole = !kSharded>
   DEVICE Totals finish(const Args& a, const Position& at, bool writer, double& loss_sum) const {
-    const Acc held_out = kSoft ? sums.apart : exponential(sums.apart - max);
+    if constexpr (!kWhole) {
+      if (writer) static_cast<StatsOf*>(a.losses)[at.index] = *this;
+      return {};
+    }
+    const Acc held_out = kSoft ? sums.apart : exponential(tempered(a, sums.apart - max));
     // max - max turns a logit of +inf into NaN, as in torch.
     Totals totals = {max, sums.others + (held_out - 1) + (max - max), sums.apart, 0};
     if constexpr (kSpread) totals.mass = sums.mass;
@@ -269,7 +304,7 @@ template <class S> struct StatsOf {
 
     const Acc log_sum = log_one_plus(totals.rest), label_mass = at.label_mass(a);
     Acc loss = (label_mass + totals.mass) * log_sum;
-    if (label_mass != 0) loss += label_mass * (max - totals.picked);
+    if (label_mass != 0) loss += label_mass * tempered(a, max - totals.picked);
     if constexpr (kSpread) loss += sums.gap;
     if (a.z_loss != 0) loss += a.z_loss * (max + log_sum) * (max + log_sum);
     if constexpr (kFocal) loss *= raised(Focus(totals).missed, a.gamma);
@@ -295,6 +330,7 @@ struct Gradient {
   DEVICE Gradient(const Args& a, const Position& at, const Totals& totals)
       : label(at.label), max(totals.max), scale(at.scale), mass(totals.mass), rest(totals.rest) {
     if constexpr (kFocal) scale *= Focus(totals).slope(a.gamma);
+    if constexpr (kTempered) scale *= a.sharpness;
     log_sum = kSoft || a.z_loss != 0 ? log_one_plus(rest) : 0;
     pull = 2 * a.z_loss * (max + log_sum);
     top_scale = scale * reciprocal(1 + rest);
@@ -302,7 +338,7 @@ struct Gradient {
     per_exp = top_scale * (label_mass + mass + pull);
     // (all mass) * p - (own mass), rearranged so that nothing cancels as p nears 1.
     const Acc own_spread = kSmoothed && at.kept() ? spread_mass(a, label, 0) : 0;
-    const Acc e = exponential(totals.picked - max);
+    const Acc e = exponential(tempered(a, totals.picked - max));
     const Acc others = rest + (1 - e);
     at_label = top_scale * ((mass - own_spread + pull) * e - (label_mass + own_spread) * others);
   }
@@ -315,7 +351,7 @@ struct Gradient {
     for (int i = 0; i < N; ++i) {
       const Tanh<Acc> z = capped(a, bunch.x[i]);
       cap_slope[i] = z.slope;
-      bunch.x[i] = per_exp * exponential(z.value - max);
+      bunch.x[i] = per_exp * exponential(tempered(a, z.value - max));
       if (kSpread && i < bunch.count) {
         const Acc own = spread_mass(a, bunch.class_of(i), bunch.y[i]);
         bunch.x[i] -= scale * own;

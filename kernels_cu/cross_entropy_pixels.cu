@@ -98,7 +98,7 @@ DEVICE void tally_round(const Args& a, int first, const Math::Gradient* gradient
 }
 
 // Gives each of the threads that share a pixel the statistics of all its classes.
-template <int N> DEVICE void merge_split(Math::Stats* stats) {
+template <int N> DEVICE void merge_split(const Args& a, Math::Stats* stats) {
   if constexpr (kSplit > 1) {
     const int lane = threadIdx.x % kLanes, part = my_part();
     // The parts, then the merged statistics: the barriers also keep successive steps apart.
@@ -109,7 +109,7 @@ template <int N> DEVICE void merge_split(Math::Stats* stats) {
     for (int p = part; p < N; p += kSplit) {
       Math::Stats merged = shared[p][0][lane];
 #pragma unroll
-      for (int other = 1; other < kSplit; ++other) merged.merge(shared[p][other][lane]);
+      for (int other = 1; other < kSplit; ++other) merged.merge(a, shared[p][other][lane]);
       shared[p][kSplit][lane] = merged;
     }
     __syncthreads();  // every pixel is merged
@@ -154,7 +154,7 @@ DEVICE void process_pixels(const Args& a, const Range& range, i64 number, bool e
       }
       if (!kLooped) break;
     }
-    merge_split<N>(stats);
+    merge_split<N>(a, stats);
 #pragma unroll
     for (int p = 0; p < N; ++p) totals[p] = stats[p].finish(a, at[p], exists && part == p % kSplit, loss_sum);
   }

@@ -54,7 +54,7 @@ DEVICE void process_row(const Args& a, const Position& at, bool exists, Real* x,
   }
   auto stats = Math::Stats::empty();
   stats.add(a, at, bunch);
-  stats.template merge_lanes<kSplit>();
+  stats.template merge_lanes<kSplit>(a);
   const auto totals = stats.finish(a, at, exists && part == 0, loss_sum);
   if (!(Math::kTallies || wants_gradient(a)) || !exists) return;
   Math::Gradient(a, at, totals).apply(a, bunch);

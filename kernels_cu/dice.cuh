@@ -63,17 +63,17 @@ struct Softmax {
       }
     }
 
-    DEVICE void merge(Stats other) {
+    DEVICE void merge(const Args& a, Stats other) {
       const Acc mine = entropy.max, its = other.entropy.max;
-      entropy.merge(other.entropy);
+      entropy.merge(a, other.entropy);
       other.entropy = entropy;
       follow_max(mine), other.follow_max(its);
       linear += other.linear, quadratic += other.quadratic;
     }
 
-    template <int kLanes> DEVICE void merge_lanes() {
+    template <int kLanes> DEVICE void merge_lanes(const Args& a) {
       const Acc before = entropy.max;
-      entropy.merge_lanes<kLanes>();
+      entropy.merge_lanes<kLanes>(a);
       if constexpr (!kForward && kLanes > 1) {
         follow_max(before);
         linear = lanes_reduce<kLanes>(linear, Sum());
@@ -146,8 +146,8 @@ struct Sigmoid {
       }
     }
 
-    DEVICE void merge(const Stats& other) { loss += other.loss; }
-    template <int kLanes> DEVICE void merge_lanes() {
+    DEVICE void merge(const Args&, const Stats& other) { loss += other.loss; }
+    template <int kLanes> DEVICE void merge_lanes(const Args&) {
       if constexpr (kForward && kWithEntropy && kLanes > 1) loss = lanes_reduce<kLanes>(loss, Sum());
     }
     DEVICE Totals finish(const Args&, const Position&, bool writer, double& loss_sum) const {

@@ -34,8 +34,9 @@ struct Mailbox {
   u64 state;  // 0 empty, 1 being written, 2 full
   i64 owner;
   u64 label;
-  i64 is_signed, of_lengths, position, classes, rank;
+  i64 is_signed, argument, position, classes, rank;
   i64 shape[kMaxAxes];
+  i64 kept;  // no part of a report: how many labels are classes, for a plan that asks
 };
 
 struct Census {
@@ -48,10 +49,10 @@ struct CheckArgs {
   LabelRule rule;
   i64 rank;
   i64 shape[kMaxAxes];
+  i64 argument;  // which name the message gives the labels
   i64 weight_stride;
   i64 reduced;  // 0 for reduction "none"
   i64 divide_by_weight;
-  i64 of_lengths;  // rather than of labels, for the message
   i64 parts;  // blocks of check_labels
   const Label* labels;
   const Weight* weight;
@@ -67,25 +68,32 @@ DEVICE Census merge_censuses(const Census& a, const Census& b) {
   return {a.weight + b.weight, smaller(a.first_bad, b.first_bad)};
 }
 
-DEVICE void conclude_check(const CheckArgs& a, const Census& census) {
-  const bool bad = census.first_bad < a.positions.count;
-  double denominator = a.divide_by_weight ? census.weight : a.denominator;
-  if (a.normalizer) denominator = double(widen(*a.normalizer));
-  *a.header = {Acc(denominator), Acc(1 / denominator), Acc(bad && a.reduced), 0};
-
-  // The first report stays until the host has read it.
-  if (!bad || atomicCAS(&a.mailbox->state, 0ull, 1ull) != 0) return;
+// The first report stays until the host has read it.
+template <class AnyArgs> DEVICE void report_bad_label(const AnyArgs& a, u64 label, i64 position, i64 classes) {
+  if (atomicCAS(&a.mailbox->state, 0ull, 1ull) != 0) return;
   Mailbox& mail = *a.mailbox;
   mail.owner = a.owner;
-  mail.label = u64(a.labels[locate(a.positions, census.first_bad).of[0]]);
+  mail.label = label;
   mail.is_signed = Label(-1) < Label(1);
-  mail.of_lengths = a.of_lengths;
-  mail.position = census.first_bad;
-  mail.classes = a.rule.classes;
+  mail.argument = a.argument;
+  mail.position = position;
+  mail.classes = classes;
   mail.rank = a.rank;
   for (int d = 0; d < kMaxAxes; ++d) mail.shape[d] = a.shape[d];
   __threadfence_system();  // the host may look at any time: the fields arrive before the state
   *static_cast<volatile u64*>(&mail.state) = 2;
+}
+
+template <class AnyArgs> DEVICE void write_header(const AnyArgs& a, double weight, bool bad) {
+  double denominator = a.divide_by_weight ? weight : a.denominator;
+  if (a.normalizer) denominator = double(widen(*a.normalizer));
+  *a.header = {Acc(denominator), Acc(1 / denominator), Acc(bad && a.reduced), 0};
+}
+
+DEVICE void conclude_check(const CheckArgs& a, const Census& census) {
+  const bool bad = census.first_bad < a.positions.count;
+  write_header(a, census.weight, bad);
+  if (bad) report_bad_label(a, u64(a.labels[locate(a.positions, census.first_bad).of[0]]), census.first_bad, a.rule.classes);
 }
 
 extern "C" __global__ void __launch_bounds__(1024) check_labels(const __grid_constant__ CheckArgs a) {

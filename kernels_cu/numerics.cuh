@@ -8,6 +8,9 @@ template <class T> DEVICE T widen(T value) { return value; }
 DEVICE float exponential(float x) { return fast_exp2(x * 1.4426950408889634f); }
 DEVICE double exponential(double x) { return exp(x); }
 
+DEVICE float power_of_two(float x) { return fast_exp2(x); }
+DEVICE double power_of_two(double x) { return exp2(x); }
+
 DEVICE float reciprocal(float x) { return fast_reciprocal(x); }
 DEVICE double reciprocal(double x) { return 1 / x; }
 

@@ -17,6 +17,7 @@
 //   Piece<N>, with pack<k>(): N neighbouring elements of each array
 //   Position; Stats, which merge and finish into Totals; Gradient
 //   add_piece and differentiate_piece; store_block_loss
+// A loss with sums that need the Totals gives process_rows their type, which merges as Stats do.
 #pragma once
 #include "one_pass.cuh"
 #include "pack.cuh"
@@ -61,15 +62,15 @@ struct Share {
   DEVICE i64 offset(const Args& a, int operand, int c) const { return row.of[operand] + c * stride(a, operand); }
 };
 
-// Loads a pack for each i below kHeld that is `wanted`. The kind of access is chosen outside the
+// Loads a pack for each i below kCount that is `wanted`. The kind of access is chosen outside the
 // loops, so that all the loads are in flight before the first is used.
-template <class T, class Wanted, class Keep>
+template <int kCount, class T, class Wanted, class Keep>
 DEVICE void load_packs(const T* from, i64 stride, Wanted wanted, bool last_use, Keep keep) {
   using Loaded = Pack<T, kWidth>;
   constexpr int kApart = kGroup * kWidth;
   const auto each = [&](auto load) {
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
+    for (int i = 0; i < kCount; ++i) {
       if (wanted(i)) keep(i, load(i));
     }
   };
@@ -83,12 +84,13 @@ DEVICE void load_packs(const T* from, i64 stride, Wanted wanted, bool last_use, 
 }
 
 // Loads those of the slots first, first + 1, ... that exist, from slot `least` on.
+template <int kCount = kHeld>
 DEVICE void load_held(const Args& a, const Share& share, int first, int least, bool last_use, Wide* held) {
   const auto wanted = [&](int i) { return kLooped ? i >= least - first : share.has(i); };
   for_indices<kReads>([&](auto index) {
     constexpr int k = decltype(index)::k;
-    load_packs(input_of<k>(a) + share.offset(a, k, share.column_of_slot(first)), share.stride(a, k), wanted, last_use,
-               [&](int i, const auto& pack) { held[i].template pack<k>() = pack; });
+    load_packs<kCount>(input_of<k>(a) + share.offset(a, k, share.column_of_slot(first)), share.stride(a, k), wanted, last_use,
+                       [&](int i, const auto& pack) { held[i].template pack<k>() = pack; });
   });
 }
 
@@ -115,31 +117,31 @@ DEVICE void store_gradient(const Args& a, const Share& share, const Position& at
 }
 
 // Gives every thread of a group the statistics of the whole row.
-DEVICE void merge_group(Stats& stats) {
+template <class S> DEVICE void merge_group(const Args& a, S& stats) {
   if constexpr (kAcross && kGroup > 1) {
-    Stats* of_thread = reinterpret_cast<Stats*>(dynamic_shared());
+    S* of_thread = reinterpret_cast<S*>(dynamic_shared());
     of_thread[threadIdx.x] = stats;
     __syncthreads();  // every member's are in place
-    stats = Stats::empty();
+    stats = S::empty();
 #pragma unroll
-    for (int member = 0; member < kGroup; ++member) stats.merge(of_thread[member * kRowsPerBlock + threadIdx.x % kRowsPerBlock]);
+    for (int member = 0; member < kGroup; ++member) stats.merge(a, of_thread[member * kRowsPerBlock + threadIdx.x % kRowsPerBlock]);
     __syncthreads();  // and have been read before the next row's arrive
     return;
   }
-  stats.merge_lanes<(kGroup < 32 ? kGroup : 32)>();
+  stats.template merge_lanes<(kGroup < 32 ? kGroup : 32)>(a);
   if constexpr (kGroup > 32) {
-    Stats* of_warp = reinterpret_cast<Stats*>(dynamic_shared());
+    S* of_warp = reinterpret_cast<S*>(dynamic_shared());
     if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = stats;
     __syncthreads();  // every warp's are in place
-    stats = threadIdx.x % 32 < kWarps ? of_warp[threadIdx.x % 32] : Stats::empty();
-    stats.merge_lanes<32>();
+    stats = threadIdx.x % 32 < kWarps ? of_warp[threadIdx.x % 32] : S::empty();
+    stats.template merge_lanes<32>(a);
     if constexpr (kCluster > 1) {
       // One from each block, since reading another block's memory is slow.
-      Stats* of_block = of_warp + 32;
+      S* of_block = of_warp + 32;
       if (threadIdx.x == 0) *of_block = stats;
       cluster_arrive(), cluster_wait();
-      stats = threadIdx.x % 32 < kCluster ? *cluster_peer(of_block, threadIdx.x % 32) : Stats::empty();
-      stats.merge_lanes<32>();
+      stats = threadIdx.x % 32 < kCluster ? *cluster_peer(of_block, threadIdx.x % 32) : S::empty();
+      stats.template merge_lanes<32>(a);
     }
     // No block may write its next row's statistics, or exit, while these are being read. A cluster
     // waits for that after its stores, where the wait is free.
@@ -174,13 +176,41 @@ struct Edges {
   }
 };
 
+struct NoSecondSums { static constexpr bool kWanted = false; };
+
+// Goes over the row again, and leaves the registers as they are.
+template <class Second>
+DEVICE void sum_again(const Args& a, const Position& at, const Share& share, const Edges& edges, Wide* held,
+                      const Wide* stash, Totals& totals, bool writer, double& loss_sum) {
+  Second sums = Second::empty();
+  if (at.kept()) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      for_indices<kReads>([&](auto index) { held[i].template pack<decltype(index)::k>().forget_unpacked(); });
+      if (share.has(share.last_round() + i)) sums.add(at, totals, held[i]);
+    }
+#pragma unroll 1
+    for (int slot = share.last_round() - 1; slot >= 0; --slot) {
+      Wide piece;
+      if (slot < a.on_chip) piece = stash[slot * kThreads];
+      else load_held<1>(a, share, slot, 0, false, &piece);
+      sums.add(at, totals, piece);
+    }
+    edges.each(a, share, [&](const Piece<1>& edge, int) { sums.add(at, totals, edge); });
+  }
+  if constexpr (kCluster > 1) cluster_wait();  // see merge_group
+  merge_group(a, sums);
+  sums.finish(a, at, totals, writer, loss_sum);
+}
+
+template <class Second>
 DEVICE void process_row(const Args& a, const Offsets& offsets, int member, bool exists, double& loss_sum) {
   const Position at(a, offsets, exists);
   const Share share(a, offsets, member, exists);
   Wide* stash = reinterpret_cast<Wide*>(dynamic_shared() + kExchangeBytes) + threadIdx.x;
 
   const int first_round = share.first_round(), last_round = share.last_round();
-  const bool keeps = wants_gradient(a) && !has_totals(a);
+  const bool keeps = (wants_gradient(a) || Second::kWanted) && !has_totals(a);
   const int stashed = kLooped && keeps ? a.on_chip : 0;
 
   Wide held[kHeld] = {};
@@ -205,8 +235,9 @@ DEVICE void process_row(const Args& a, const Offsets& offsets, int member, bool 
       }
       edges.each(a, share, [&](const Piece<1>& edge, int column) { add_piece(a, at, edge, column, stats); });
     }
-    merge_group(stats);
+    merge_group(a, stats);
     totals = stats.finish(a, at, exists && member == 0, loss_sum);
+    if constexpr (Second::kWanted) sum_again<Second>(a, at, share, edges, held, stash, totals, exists && member == 0, loss_sum);
   }
 
   if (wants_gradient(a) && exists) {
@@ -237,7 +268,8 @@ struct AsLocated {
 };
 
 // The whole kernel. `choose` may move a position's offsets to other rows.
-template <class Chooser = AsLocated> DEVICE void process_rows(const Args& a, Chooser choose = {}) {
+template <class Second = NoSecondSums, class Chooser = AsLocated>
+DEVICE void process_rows(const Args& a, Chooser choose = {}) {
   if (gradient_is_ready(a)) return;
   const int member = kAcross ? threadIdx.x / kRowsPerBlock : (blockIdx.x % kCluster * kThreads + threadIdx.x) % kGroup;
   const i64 step = i64(gridDim.x / kCluster) * kRowsPerBlock;
@@ -247,7 +279,7 @@ template <class Chooser = AsLocated> DEVICE void process_rows(const Args& a, Cho
     // Groups past the end still take part in their warp's shuffles.
     const i64 row = first + (kAcross ? threadIdx.x % kRowsPerBlock : kRowsPerBlock > 1 ? threadIdx.x / kGroup : 0);
     const bool exists = kRowsPerBlock == 1 || row < a.positions.count;
-    process_row(a, choose(a, locate(a.positions, exists ? row : first), member, exists), member, exists, loss_sum);
+    process_row<Second>(a, choose(a, locate(a.positions, exists ? row : first), member, exists), member, exists, loss_sum);
   }
   store_block_loss<kRowsPerBlock == 1>(a, loss_sum);
 }

@@ -1,44 +1,15 @@
 // A loss that is a formula of sums along each row: its mathematics on the row schedule.
 //
-// The first kReads variables are the arrays, and the others are params. The operands are the
-// variables, then the result, then the gradients, which share one layout unless kHardest.
-//
 // Needs kReads, kSums, kNorms (each "sum" is a p-norm, with p the last variable), kHardest (see
 // below), terms_of(duals, terms) and value_of(sums, duals).
-#include "formula.cuh"
+#include "row_variables.cuh"
 #include "tally.cuh"
-
-using Real = Variable<0>::Type;
-
-DEVICE int row_length(const Args& a) { return a.row_length; }
-DEVICE i64 column_stride(const Args& a, int operand) { return a.column_stride[operand]; }
-DEVICE constexpr int gradient_operand(int k) { return kVariables + 1 + (kHardest && k == kReads - 1); }
-DEVICE bool has_totals(const Args&) { return false; }
-
-template <int N, int kCount = kReads> struct Piece : Piece<N, kCount - 1> {
-  Pack<typename Variable<kCount - 1>::Type, N> last;
-
-  template <int k> DEVICE auto& pack() { return static_cast<Piece<N, k + 1>*>(this)->last; }
-};
-template <int N> struct Piece<N, 0> {};
 
 using Tally = Choose<kNorms, Norm, PlainSum>;
 struct Totals { Tally of[kSums]; };
 
-struct Position {
-  i64 index;
-  bool exists;
-  Acc scale;
-  Acc params[kVariables];  // after the arrays' places
-
-  DEVICE Position(const Args& a, const Offsets& offsets, bool exists) : index(offsets.of[kVariables]), exists(exists) {
-    for_indices<kVariables>([&](auto which) {
-      constexpr int k = decltype(which)::k;
-      if constexpr (k >= kReads && Variable<k>::kKind == kStrided) params[k] = Acc(widen(input_of<k>(a)[offsets.of[k]]));
-      else params[k] = constant_of<k>(a);
-    });
-    scale = (a.upstream ? widen(a.upstream[index * a.upstream_stride]) : a.assumed) * inverse_denominator(a);
-  }
+struct Position : Row {
+  using Row::Row;
 
   DEVICE bool kept() const { return exists; }
   DEVICE Totals saved_totals(const Args&) const { return {}; }
@@ -64,13 +35,13 @@ struct Position {
 struct Stats : Totals {
   static DEVICE Stats empty() { return {}; }
 
-  DEVICE void merge(const Stats& other) {
+  DEVICE void merge(const Args&, const Stats& other) {
 #pragma unroll
     for (int s = 0; s < kSums; ++s) of[s].merge(other.of[s]);
   }
 
-  template <int kLanes> DEVICE void merge_lanes() {
-    *this = lanes_reduce<kLanes>(*this, [](Stats p, const Stats& q) { return p.merge(q), p; });
+  template <int kLanes> DEVICE void merge_lanes(const Args& a) {
+    *this = lanes_reduce<kLanes>(*this, [&](Stats p, const Stats& q) { return p.merge(a, q), p; });
   }
 
   DEVICE Totals finish(const Args& a, const Position& at, bool writer, double& loss_sum) const {
@@ -93,7 +64,7 @@ struct Gradient {
   }
 };
 
-template <int N> DEVICE void add_piece(const Args&, const Position& at, Piece<N> piece, int, Stats& stats) {
+template <int N> DEVICE void add_piece(const Args& a, const Position& at, Piece<N> piece, int, Stats& stats) {
   Stats more = {};
 #pragma unroll
   for (int i = 0; i < N; ++i) {
@@ -102,7 +73,7 @@ template <int N> DEVICE void add_piece(const Args&, const Position& at, Piece<N>
 #pragma unroll
     for (int s = 0; s < kSums; ++s) more.of[s].merge(Tally::of(terms[s].value, at.params[kVariables - 1]));
   }
-  stats.merge(more);
+  stats.merge(a, more);
 }
 
 template <int N>
@@ -159,7 +130,7 @@ struct Hardest {
         }
       }
       if (exists) edges.each(a, share, [&](const Piece<1>& edge, int column) { visit(a, at, share, edge, column, stats); });
-      merge_group(stats);
+      merge_group(a, stats);
       if constexpr (kCluster > 1) cluster_wait();  // see merge_group
       const Acc loss = at.value(stats, -1).value;
       if (!(loss <= largest) && largest == largest) largest = loss, chosen = number;  // a NaN wins

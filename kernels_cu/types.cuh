@@ -24,6 +24,8 @@ template <bool kFirst, class A, class B> using Choose = typename Choice<kFirst, 
 template <class T> constexpr bool kIsHalf = false;
 template <> constexpr bool kIsHalf<f16> = true;
 template <> constexpr bool kIsHalf<bf16> = true;
+template <class T> constexpr bool kIsFloat16 = false;
+template <> constexpr bool kIsFloat16<f16> = true;
 
 // Calls visit(Index<0>()) up to visit(Index<kCount - 1>()), for loops over things of different types.
 template <int kValue> struct Index { static constexpr int k = kValue; };

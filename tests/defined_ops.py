@@ -73,9 +73,9 @@ def scaled_tanh_reference(x, gain, *, slope=1.0):
 
 
 class AsModule(torch.nn.Module):
-    def __init__(self, op):
+    def __init__(self, op, **options):
         super().__init__()
-        self.op = op
+        self.op, self.options = op, options
 
     def forward(self, first, second):
-        return self.op(first, second)
+        return self.op(first, second, **self.options)

@@ -7,6 +7,7 @@ import torch
 import cupy_losses as cl
 
 from . import defined_ops, reference
+from . import language_reference as language
 from .layouts import contiguous, offset, sliced, stepped, transposed
 from .schedule_cases import BF16, F16, F32, F64, FEW_BLOCKS, T4, TINY
 
@@ -14,6 +15,8 @@ POINTWISE = defined_ops.log_cosh, defined_ops.log_cosh_reference
 ROWWISE = defined_ops.cosine_distance, defined_ops.cosine_distance_reference
 HINGE = cl.cosine_hinge_loss, reference.cosine_hinge_loss
 TRIPLET = cl.triplet_margin_loss, torch.nn.functional.triplet_margin_loss
+KL = cl.kl_div_with_logits, language.kl_div_with_logits
+JSD = cl.jsd_with_logits, language.jsd_with_logits
 
 
 @dataclass
@@ -65,4 +68,8 @@ FORMULA_CASES = [
     FormulaCase("hardest of a block", HINGE, _candidates(5, 3, 1024), [F32] * 3),
     FormulaCase("hardest of a cluster", HINGE, _candidates(2, 2, 60001), [F16] * 3),
     FormulaCase("norms", TRIPLET, [(3, 3001)] * 3, [F64] * 3, options={"p": 3, "swap": True}),
+    FormulaCase("KL of a cluster", KL, [(2, 100003)] * 2, (BF16, F32), (sliced, offset)),
+    FormulaCase("JSD of a cluster", JSD, [(2, 128256)] * 2, (BF16, BF16), options={"beta": 0.2}),
+    FormulaCase("JSD streamed", JSD, [(3, 60001)] * 2, (F32, F32), device=T4 | FEW_BLOCKS),
+    FormulaCase("JSD across planes", JSD, [(41, 150)] * 2, (F32, F16), [transposed] * 2),
 ]

@@ -1,4 +1,4 @@
-"""Batch Dice over two gloo processes, which share the GPU where there is one."""
+"""Losses over several gloo processes, which share the GPU where there is one."""
 
 import copy
 from datetime import timedelta
@@ -10,13 +10,17 @@ import torch.distributed as dist
 import cupy_losses as cl
 
 from . import segmentation_reference as reference
-from .reference import assert_close
+from .reference import assert_close, cross_entropy, differentiate
 
 
-def worker(rank, folder, device):
+def join(rank, size, folder):
     address, timeout = f"file://{folder}/store", timedelta(seconds=120)
-    dist.init_process_group("gloo", address, timeout, world_size=2, rank=rank)
+    dist.init_process_group("gloo", address, timeout, world_size=size, rank=rank)
     torch.manual_seed(0)
+
+
+def dice_worker(rank, folder, device):
+    join(rank, 2, folder)
     x, labels = torch.randn(5, 3, 6, 6).double().to(device), torch.randint(4, (5, 6, 6)).to(device)
     labels[0, :4] = -100
     own, weight = slice(0, 2) if rank else slice(2, 5), torch.rand(4).double().to(device)
@@ -53,4 +57,62 @@ def worker(rank, folder, device):
 
 
 def test_batch_dice_over_two_processes(torch_backend, tmp_path):
-    torch.multiprocessing.spawn(worker, (tmp_path, torch_backend.device), nprocs=2)
+    torch.multiprocessing.spawn(dice_worker, (tmp_path, torch_backend.device), nprocs=2)
+
+
+def check_shards(logits, labels, sizes, group=None, op=cl.vocab_parallel_cross_entropy, **options):
+    rank = dist.get_rank(group)
+    shard = logits.split(sizes, -1)[rank].clone().requires_grad_()
+    loss = op(shard, labels, process_group=group, **options)
+    upstream = (torch.rand(loss.shape) + 0.5).to(loss)
+    args = logits, labels
+    expected, [gradient] = differentiate(cross_entropy, args, upstream, class_dim=-1, **options)
+    assert_close(loss, expected)
+    assert_close(torch.autograd.grad(loss, shard, upstream)[0], gradient.split(sizes, -1)[rank])
+
+
+def shard_worker(rank, folder, device):
+    join(rank, 3, folder)
+    pair = dist.new_group([0, 2])
+    logits, labels = (3 * torch.randn(3, 7, 50)).to(device), torch.randint(50, (3, 7)).to(device)
+    labels[0, :5] = torch.tensor([0, 19, 20, 49, -100])
+    logits[0, 4] = torch.nan
+    everything = {"label_smoothing": 0.1, "softcap": 5.0, "z_loss": 0.01, "normalizer": 9}
+    clean = logits.nan_to_num()
+    for sizes in ([20, 1, 29], [0, 25, 25]):
+        check_shards(clean, labels, sizes)
+        check_shards(clean + 1000, labels, sizes, reduction="none")
+    check_shards(clean.bfloat16(), labels.short(), [16, 17, 17], **everything)
+    check_shards(clean[:0], labels[:0], [20, 1, 29])
+    compiled = torch.compile(cl.vocab_parallel_cross_entropy, fullgraph=True, backend="aot_eager")
+    check_shards(clean, labels, [20, 1, 29], op=compiled)
+    if rank != 1:
+        check_shards(clean, labels, [20, 30], pair, reduction="sum")
+    masked = clean.index_fill(-1, torch.arange(20, 49).to(device), -torch.inf)
+    check_shards(masked, labels.clamp_max(19), [20, 29, 1])  # all of one shard
+
+    shard = logits.split([20, 1, 29], -1)[rank]
+    for label, holders in ((50, (0, 1, 2)), (-1, (1,))):
+        bad = labels.clone()
+        bad[2, 3] = label if rank in holders else 0
+        with pytest.raises(IndexError, match=rf"target\[2, 3\] is {label}, .* for 50 classes"):
+            cl.vocab_parallel_cross_entropy(shard, bad)
+        assert cl.vocab_parallel_cross_entropy(shard, bad, check="deferred").isnan()
+        with pytest.raises(IndexError, match=f"is {label}"):
+            cl.raise_pending_errors()
+    assert cl.vocab_parallel_cross_entropy(shard, labels).isfinite()
+    dist.destroy_process_group()
+
+
+def test_shards_over_two_and_three_processes(torch_backend, tmp_path):
+    torch.multiprocessing.spawn(shard_worker, (tmp_path, torch_backend.device), nprocs=3)
+
+
+def test_shards_need_a_group():
+    shard, labels = torch.zeros(2, 3), torch.zeros(2, dtype=torch.long)
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        cl.vocab_parallel_cross_entropy(shard, labels)
+    with pytest.raises(TypeError, match="needs torch tensors"):
+        cl.vocab_parallel_cross_entropy(shard.numpy(), labels.numpy())
+    with pytest.raises(TypeError, match="must be a torch ProcessGroup"):
+        cl.vocab_parallel_cross_entropy(shard, labels, process_group="world")

@@ -7,6 +7,7 @@ import torch
 
 import cupy_losses as cl
 
+from . import language_reference as language
 from . import reference
 from . import segmentation_reference as segmentation
 from .backends import needs_gpu
@@ -147,3 +148,46 @@ def test_the_full_size_upsampling_stores_no_large_logits():
         segmentation.upsampled_cross_entropy, (logits[-1:], labels[-1:]), reduction="sum"
     )
     assert_close(logits.grad[-1:], expected)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "features", "classes", "most_mib"),
+    [(8192, 4096, 128256, 2200), (65536, 4096, 128256, 5000), (20001, 768, 50257, 750)],
+)
+def test_the_output_layers_memory_and_error(tokens, features, classes, most_mib):
+    x = torch.randn(tokens, features, dtype=torch.bfloat16, device="cuda").requires_grad_()
+    matrix = x.new_empty(classes, features).normal_(std=features**-0.5).requires_grad_()
+    labels = torch.randint(classes, (tokens,), device="cuda")
+    labels[5::97] = -100
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    loss = cl.linear_cross_entropy(x, matrix, labels)
+    to_x, to_matrix = torch.autograd.grad(loss, (x, matrix), torch.full_like(loss, 0.3))
+    assert torch.cuda.max_memory_allocated() - before < most_mib * 2**20
+
+    # In float64 from the rounded logits, for the last classes' rows of the weight's gradient.
+    x, matrix, some = x.detach(), matrix.detach(), slice(-1000, None)
+    total, slopes, scale = 0, [], 0.3 / (labels != -100).sum().item()
+    for rows, own in zip(x.split(1024), labels.split(1024), strict=True):
+        logits = (rows @ matrix.T).double().requires_grad_()
+        part = torch.nn.functional.cross_entropy(logits, own, reduction="sum")
+        [gradient] = torch.autograd.grad(part * scale, logits)
+        total += part.item()
+        slopes.append(gradient[:, some].clone())
+    slopes = torch.cat(slopes)
+    exact, unchunked = slopes.T @ x.double(), slopes.bfloat16().T @ x
+    assert_close(loss, total * scale / 0.3, 1e-5)
+    assert_close(to_x[-len(rows) :], gradient @ matrix.double(), 6e-3)
+    assert (to_matrix[some] - exact).norm() <= 2 * (unchunked - exact).norm()
+
+
+@pytest.mark.parametrize("beta", [0, 0.5])
+def test_divergences_past_32_bit_offsets(beta):
+    student, teacher = torch.empty(2, 33500, 128256, dtype=torch.bfloat16, device="cuda").normal_()
+    losses = cl.jsd_with_logits(student.requires_grad_(), teacher, beta=beta, reduction="none")
+    [gradient] = torch.autograd.grad(losses.sum(), student)
+    expected, [slopes] = reference.differentiate(
+        language.jsd_with_logits, (student[-2:], teacher[-2:]), beta=beta, reduction="none"
+    )
+    assert_close(losses[-2:], expected)
+    assert_close(gradient[-2:], slopes)

@@ -16,6 +16,7 @@ from cupy_losses.kernels_cu.limits import KernelLimits
 from cupy_losses.kernels_cu.sources import inline_includes, source_of
 
 from .backends import TORCH_CPU
+from .conformance.flattened import ALONE
 from .formula_cases import FORMULA_CASES
 from .nvrtc import compile_cubin
 from .schedule_cases import CASES, T4, plan_of
@@ -62,8 +63,8 @@ def both_ways(op, *shapes, dtype="f2", **options):
     return lambda: cl.vjp(op, *(np.ones(shape, dtype) for shape in shapes), **options)[1](1)
 
 
-def labelled(op, logits, labels):
-    return lambda: cl.vjp(op, np.ones(logits, "f2"), np.ones(labels, "u1"))[1](1)
+def labelled(op, logits, labels, **options):
+    return lambda: cl.vjp(op, np.ones(logits, "f2"), np.ones(labels, "u1"), **options)[1](1)
 
 
 def formula(name):
@@ -82,6 +83,14 @@ CALLS = {
     "dice": labelled(cl.dice_cross_entropy, (2, 30, 4, 4), (2, 4, 4)),
     "ohem": labelled(cl.ohem_cross_entropy, (2, 3, 4, 4), (2, 4, 4)),
     "upsampled": labelled(cl.upsampled_cross_entropy, (2, 3, 4, 4), (2, 8, 8)),
+    "output layer": lambda: cl.linear_cross_entropy(
+        np.ones((2, 3), "f2"), np.ones((4, 3), "f2"), np.ones(2, int), weight=np.ones(4)
+    ),
+    "kl": both_ways(cl.kl_div_with_logits, (2, 30), (2, 30), dtype="f8"),
+    "jsd": both_ways(cl.jsd_with_logits, (1, 100001), (1, 100001)),
+    "log-probabilities": labelled(cl.token_log_probs, (2, 64), (2,), temperature=2),
+    "causal": labelled(cl.causal_lm_loss, (2, 64), (2,)),
+    "sharded": labelled(cl.vocab_parallel_cross_entropy, (2, 64), (2,), process_group=ALONE),
     "metrics": lambda: cl.ranking_metrics(np.ones((2, 3)), np.ones((2, 3), bool), np.ones(2, int)),
 }
 

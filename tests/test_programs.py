@@ -138,6 +138,16 @@ def test_segmentation(tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+def test_language_model():
+    sizes = "--steps=20", "--batch=4", "--length=16", "--vocabulary=500", "--width=64", "--layers=1"
+    output = python("-m", "examples.language_model", *sizes, "--rate=0.01")
+    rows = [line.split("|")[2:8] for line in output.splitlines()[2:]]
+    assert len(rows) == 3
+    for first, *_, last, gap in (map(float, row) for row in rows):
+        assert last < first - 1
+        assert gap < 0.05
+
+
 def test_twin_training():
     output = python("-m", "examples.twin_training", "--steps=2", "--batch=2", "--size=32")
     assert "the twins agree to 1e-06" in output

@@ -5,9 +5,11 @@ import torch
 
 import cupy_losses as cl
 
+from . import language_reference as language
 from . import reference
 from . import segmentation_reference as segmentation
 from .backends import TORCH_CPU
+from .conformance.flattened import ALONE
 from .formula_cases import FORMULA_CASES
 from .layouts import channels_last, contiguous, offset, transposed
 from .recurrent_cases import RECURRENT_CASES
@@ -181,3 +183,19 @@ def test_upsampled(backend, sizes):
     args = torch.randn(2, 19, *sizes[0]), maps(2, 19, *sizes[1])[1]
     with backend.limited(**FEW_BLOCKS):
         check_op(backend, cl.upsampled_cross_entropy, segmentation.upsampled_cross_entropy, args)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_output_layer(backend, reduction):
+    """Several rounds of the list, a ragged chunk, and rows with ragged ends."""
+    labels = torch.randint(37, (3, 301)).masked_fill(torch.rand(3, 301) < 0.4, -100)
+    args = offset(torch.randn(3, 301, 21)), torch.randn(37, 21) / 4, labels, torch.randn(37)
+    ops = cl.linear_cross_entropy, language.linear_cross_entropy
+    with backend.limited(**TINY):
+        check_op(backend, *ops, args, (0, 1, 3), reduction=reduction, chunk_rows=200)
+
+
+def test_one_shard(backend):
+    args = torch.randn(3, 70001), torch.tensor([70000, -100, 0])
+    options = {"process_group": ALONE, "label_smoothing": 0.1}
+    check_op(backend, cl.vocab_parallel_cross_entropy, reference.cross_entropy, args, **options)

@@ -5,6 +5,7 @@ try:
 except ImportError as error:
     raise ImportError("cupy_losses.nn needs torch: install the extra `torch`") from error
 
+from .language import JSDWithLogitsLoss, KLDivWithLogitsLoss, LinearCrossEntropyLoss
 from .layers import GlobalContrast, Linear
 from .losses import BCEWithLogitsLoss, CrossEntropyLoss, HuberLoss, L1Loss, MSELoss, SmoothL1Loss
 from .ranking import (
@@ -41,8 +42,11 @@ __all__ = [
     "GlobalContrast",
     "HuberLoss",
     "InfoNCELoss",
+    "JSDWithLogitsLoss",
+    "KLDivWithLogitsLoss",
     "L1Loss",
     "Linear",
+    "LinearCrossEntropyLoss",
     "MSELoss",
     "MarginRankingLoss",
     "OhemCrossEntropyLoss",

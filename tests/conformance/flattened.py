@@ -1,4 +1,4 @@
-"""A recurrent layer in the form that the suite takes: flat arguments, and one result."""
+"""Ops in the form that the suite takes: flat arguments, the batched ones first, and one result."""
 
 import numpy as np
 import torch
@@ -6,8 +6,10 @@ from torch.utils._pytree import tree_leaves
 
 import cupy_losses as cl
 from cupy_losses.interop.compose import concatenate
+from cupy_losses.interop.dispatch import operation
 from cupy_losses.interop.transforms import composites
 
+from .. import language_reference
 from ..recurrent_cases import function_of, module_of
 
 NAMES = list(torch.nn.LSTM(1, 1, bidirectional=True).state_dict())
@@ -70,3 +72,33 @@ class Joined(torch.nn.Module):
 
     def forward(self, input):
         return joined(self.covers(input))
+
+
+_bind = cl.linear_cross_entropy.__wrapped__
+
+
+@operation
+def output_layer(input, target, linear_weight, linear_bias, **options):
+    return _bind(input, linear_weight, target, linear_bias, **options)
+
+
+output_layer.covers = cl.linear_cross_entropy
+
+
+def output_layer_reference(input, target, matrix, bias, **options):
+    return language_reference.linear_cross_entropy(input, matrix, target, bias, **options)
+
+
+class _Alone:
+    """A process group of one, which needs no collective and so works on every backend."""
+
+    group_name = "alone"
+
+    def size(self):
+        return 1
+
+    def rank(self):
+        return 0
+
+
+ALONE = _Alone()

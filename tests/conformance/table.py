@@ -9,9 +9,10 @@ import cupy_losses as cl
 from cupy_losses import nn
 
 from .. import defined_ops, reference
+from .. import language_reference as language
 from .. import segmentation_reference as segmentation
 from ..reference import TOLERANCE, assert_close
-from .flattened import Joined, flattened
+from .flattened import ALONE, Joined, flattened, output_layer, output_layer_reference
 
 
 @dataclass
@@ -21,6 +22,7 @@ class Sample:
     options: dict = field(default_factory=dict)
     wrt: tuple = (0,)  # the arguments that have a gradient
     labels: int | None = None  # the argument that holds class labels
+    first_label: int = 0  # that counts, in C order
     batched: int = 2  # how many of the leading arguments have the batch as their first dimension
 
 
@@ -33,6 +35,7 @@ class Entry:
     module_inputs: int = 2  # how many of those arguments the module takes
     widens: bool = True  # whether half inputs give a float32 result
     half_roundings: int = 0  # on the way to a result or a gradient, besides its own
+    as_captured: dict = field(default_factory=dict)  # options that give a CUDA graph's bits
     exempt: dict = field(default_factory=dict)  # a test's name -> why it does not apply
 
 
@@ -41,9 +44,9 @@ def _randn(dtype, *shape):
 
 
 def _labels(classes, *shape):
-    """About a fifth are ignored, but never the first."""
+    """About a fifth are ignored, but never the first two."""
     labels = torch.randint(classes, shape)
-    labels.view(-1)[1:][torch.rand(labels.numel())[1:] < 0.2] = -100
+    labels.view(-1)[2:][torch.rand(labels.numel())[2:] < 0.2] = -100
     return labels
 
 
@@ -69,6 +72,18 @@ def _binary(*shape):
 
 def _affine(*shape):
     return lambda n, dtype: (_randn(dtype, n, *shape, 6), _randn(dtype, 3, 6), _randn(dtype, 3))
+
+
+def _tokens(*shape):
+    return lambda n, dtype: (_randn(dtype, n, *shape, 11), _labels(11, n, *shape))
+
+
+def _hidden(*shape):
+    def make(n, dtype):
+        input, matrix, bias = _affine(*shape)(n, dtype)
+        return input, _labels(3, n, *shape), matrix / 4, bias / 2
+
+    return make
 
 
 F = torch.nn.functional
@@ -252,6 +267,49 @@ TABLE = [
         lambda: nn.UpsampledCrossEntropyLoss(align_corners=True),
         [Sample("image", _image(7, 9), labels=1)],
     ),
+    Entry(
+        output_layer,
+        output_layer_reference,
+        lambda: nn.LinearCrossEntropyLoss(6, 3, bias=True, chunk_rows=3),
+        [
+            Sample("tokens", _hidden(2), {"chunk_rows": 6}, wrt=(0, 2, 3), labels=1),
+            Sample("unreduced", _hidden(), {"reduction": "none"}, wrt=(0, 2, 3), labels=1),
+        ],
+        half_roundings=2,
+        as_captured={"check": "deferred"},
+        exempt=LIMITED,
+    ),
+    Entry(
+        cl.kl_div_with_logits,
+        language.kl_div_with_logits,
+        lambda: nn.KLDivWithLogitsLoss(temperature=2.0),
+        [Sample("rows", _pair(11), {"temperature": 0.7}, wrt=(0, 1))],
+    ),
+    Entry(
+        cl.jsd_with_logits,
+        language.jsd_with_logits,
+        lambda: nn.JSDWithLogitsLoss(beta=0.9),
+        [Sample("rows", _pair(11), {"beta": 0.3}, wrt=(0, 1))],
+    ),
+    Entry(
+        cl.token_log_probs,
+        language.token_log_probs,
+        lambda: defined_ops.AsModule(cl.token_log_probs),
+        [Sample("tokens", _tokens(3), {"temperature": 0.7}, labels=1)],
+        exempt=NO_SCALAR,
+    ),
+    Entry(
+        cl.causal_lm_loss,
+        language.causal_lm_loss,
+        lambda: defined_ops.AsModule(cl.causal_lm_loss),
+        [Sample("tokens", _tokens(3), {"vocab_size": 11}, labels=1, first_label=1)],
+    ),
+    Entry(
+        cl.vocab_parallel_cross_entropy,
+        reference.cross_entropy,
+        lambda: defined_ops.AsModule(cl.vocab_parallel_cross_entropy, process_group=ALONE),
+        [Sample("alone", _tokens(), {"process_group": ALONE}, labels=1)],
+    ),
     *map(_recurrent, ["lstm", "gru", "tanh"], [nn.LSTM, nn.GRU, nn.RNN]),
     # What users define runs on the same machinery, and keeps the same rules.
     Entry(
@@ -308,6 +366,12 @@ class Subject:
 
     def __call__(self, *args, **options):
         return self.entry.op(*args, **self.sample.options, **options)
+
+    def spoil(self, args, label=10**6):
+        """A copy with this as its first label."""
+        args = [arg.clone() for arg in args]
+        args[self.sample.labels].view(-1)[self.sample.first_label] = label
+        return args
 
     def module_args(self, **how):
         return self.args(**how)[: self.entry.module_inputs]

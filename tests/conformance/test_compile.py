@@ -117,7 +117,7 @@ def test_opcheck(torch_backend, subject):
     with Spy():
         subject(*tensors).sum().backward()
     assert [call[0] for call in calls] == [operators.forward.default, operators.backward.default]
-    checks = [(operators.call.default, calls[0][1])]
+    checks = [(operators.call.default, calls[0][1][:2])]
     checks += [
         (operator, tree_map_only(torch.Tensor, torch.detach, args)) for operator, args in calls
     ]
@@ -128,8 +128,7 @@ def test_opcheck(torch_backend, subject):
 @every_labelled_sample
 def test_a_bad_label_raises(torch_backend, subject):
     function = torch.compile(as_function(subject), fullgraph=True, backend="aot_eager")
-    args = subject.args()
-    args[subject.sample.labels].view(-1)[0] = 10**6
+    args = subject.spoil(subject.args())
     with pytest.raises(IndexError, match="is 1000000"):
         function(*subject.leaves(torch_backend, args)[0])
     run_and_check(torch_backend, subject, function)
@@ -153,8 +152,7 @@ def test_reduce_overhead(subject):
     assert not counters["cudagraph_skips"]
 
     if subject.sample.labels is not None:
-        args = subject.args()
-        args[subject.sample.labels].view(-1)[0] = 10**6
+        args = subject.spoil(subject.args())
         torch.compiler.cudagraph_mark_step_begin()
         assert function(*subject.leaves(TORCH_CUDA, args)[0]).isnan().any()
         with pytest.raises(IndexError, match="is 1000000"):

@@ -26,11 +26,6 @@ def differentiate(backend, subject, arrays, upstream, **options):
     return result, pullback(upstream)
 
 
-def spoil(subject, args):
-    args[subject.sample.labels].view(-1)[0] = 10**6
-    return args
-
-
 @on_gpu
 @every_sample
 def test_inputs_made_on_a_busy_side_stream(gpu_backend, subject):
@@ -108,20 +103,20 @@ def test_inputs_on_a_second_gpu(subject):
 def test_a_whole_training_step_in_a_torch_graph(subject):
     """The graph's parameter shifts the first input, and follows an eager twin's bit for bit."""
 
-    def trainer():
+    def trainer(**options):
         shift = torch.zeros((), device="cuda", requires_grad=True)
         optimizer = torch.optim.SGD([shift], lr=1e-4)
 
         def step(first, *rest):
             optimizer.zero_grad()
-            result = subject(first + shift * first.cos(), *rest)
+            result = subject(first + shift * first.cos(), *rest, **options)
             (result.sum() / 4).backward()
             optimizer.step()
             return result.detach()
 
         return shift, step
 
-    (shift, step), (eager_shift, eager_step) = trainer(), trainer()
+    (shift, step), (eager_shift, eager_step) = trainer(), trainer(**subject.entry.as_captured)
     static = TORCH_CUDA.arrays(*subject.args(batch=64))
     trainer()[1](*static)  # warms up
     graph = torch.cuda.CUDAGraph()
@@ -140,7 +135,7 @@ def test_a_whole_training_step_in_a_torch_graph(subject):
     assert shift != 0
 
     if subject.sample.labels is not None:
-        replay(spoil(subject, subject.args(batch=64)))
+        replay(subject.spoil(subject.args(batch=64)))
         assert result.isnan().any()
         assert shift.isfinite()
         with pytest.raises(IndexError, match="is 1000000"):
@@ -188,7 +183,7 @@ def test_value_and_grad_in_a_cupy_graph(subject):
         assert all((array == 7).all() for array in bystanders)
 
         if subject.sample.labels is not None:
-            replay(spoil(subject, subject.args(batch=64)))
+            replay(subject.spoil(subject.args(batch=64)))
             assert cupy.isnan(result)
             assert not gradients[0].any()
             with pytest.raises(IndexError, match="is 1000000"):
@@ -198,7 +193,7 @@ def test_value_and_grad_in_a_cupy_graph(subject):
 @every_labelled_sample
 def test_a_deferred_error_is_not_raised_before_its_kernel_has_run(subject):
     good, bad = (
-        TORCH_CUDA.arrays(*args) for args in (subject.args(), spoil(subject, subject.args()))
+        TORCH_CUDA.arrays(*args) for args in (subject.args(), subject.spoil(subject.args()))
     )
     subject(*good, check="deferred")
     torch.cuda._sleep(10 * BUSY_CYCLES)

@@ -108,9 +108,8 @@ def test_a_gradient_penalty_is_right_or_refused(torch_backend, subject):
 @every_labelled_sample
 def test_a_bad_label(backend, subject):
     args = subject.args()
-    bad = [arg.clone() for arg in args]
-    bad[subject.sample.labels].view(-1)[0] = 10**6
-    with pytest.raises(IndexError, match=r"target\[0.*\] is 1000000, out of range for \d+ classes"):
+    bad = subject.spoil(args)
+    with pytest.raises(IndexError, match=r"\w+\[0.*\] is 1000000, out of range for \d+ classes"):
         subject.differentiate(backend, bad)
     subject.check(args, *subject.differentiate(backend, args))
 
@@ -158,8 +157,7 @@ def test_each_thread_gets_its_own_errors(backend, subject):
     args = subject.args()
 
     def outcome(job):
-        mine = [arg.clone() for arg in args]
-        mine[subject.sample.labels].view(-1)[0] = 10**6 + job if job % 2 else 0
+        mine = subject.spoil(args, 10**6 + job if job % 2 else 0)
         try:
             subject.differentiate(backend, mine)
         except IndexError as error:

@@ -1,0 +1,119 @@
+"""How linear_cross_entropy divides its rows, and the launches and products of one chunk."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from . import _checks, _schedules
+from . import _cross_entropy_kernel as entropy
+from ._grid import Grid
+from ._labels import label_rule
+from ._positions import axes_of, encode
+from ._schedules import ceil_div, power_of_two
+from .interop.blas import Product, matrix, transposed
+from .interop.op import Outputs, Specs
+from .interop.site import Site
+from .interop.spec import ITEMSIZE, Spec, dense, offsets_of
+from .kernels_cu.device import Launch
+from .kernels_cu.sources import Program
+
+_TILE = 256  # rows; cuBLAS wastes the rest of a tile
+_LEAST_STEP = 64  # the last chunk is a multiple, so that few sizes need a plan
+_MOVE_FIELDS = (
+    *("slots", "rows", "slot_labels", "from", "to"),
+    *("upstream", "upstream_stride", "slot_upstream"),
+)
+
+
+def default_rows(weights: Spec) -> int:
+    """Products of under 2048 rows are slow, and so are many small ones for the host."""
+    (classes, features), size = weights.shape, ITEMSIZE[weights.dtype]
+    usual = 4096 if classes * size <= 2**18 else 2048
+    return max(usual, 2**27 // ((classes + 3 * features + 8) * size) // _TILE * _TILE)
+
+
+def chunk_sizes(kept: int, rows: int, most: int) -> list[int]:
+    """About equal, and covering the first `kept` of `rows`."""
+    size = ceil_div(kept, ceil_div(kept, most))
+    size = min(size + -size % _TILE, most)
+    whole, rest = divmod(kept - 1, size)
+    return [size] * whole + [min(rest + 1 + (-rest - 1) % _LEAST_STEP, size, rows - whole * size)]
+
+
+def _pitch(length: int) -> int:
+    return length + -length % 64
+
+
+class Layer(NamedTuple):
+    """What all chunks of a plan share."""
+
+    site: Site
+    program: Program  # of linear_cross_entropy.cu
+    specs: Specs  # of the op's inputs
+    settings: entropy.Settings
+    weights: Spec  # as a `matrix`
+    sums: Specs  # where the gradients add up
+
+    def mover(self, name: str, slots: int, length: int, stride: int) -> Launch:
+        """The launch of a kernel that takes `MoveArgs`, for about so many slots."""
+        input, device = self.specs[0], self.site.device
+        assert input is not None
+        limits, kernel = device.limits, device.kernel(self.program, name)
+        lanes = min(power_of_two(length * ITEMSIZE[input.dtype] // 32), 1024)
+        fixed = {"length": length, "stride": stride, "pitch": _pitch(length)}
+        fixed["lane_bits"] = lanes.bit_length() - 1
+        rows = encode(axes_of(input.shape, range(len(input.shape) - 1), [input]))
+        packer = kernel.arguments.bind({"positions": rows, **fixed}, _MOVE_FIELDS)
+        threads = min(256, limits.max_threads_per_block)
+        blocks = min(ceil_div(slots * lanes, threads), limits.max_grid[0])
+        return kernel.launcher(packer, max(blocks, 1), threads)
+
+
+class Chunk:
+    """The work on so many slots. Each pair of products has the one that adds second."""
+
+    def __init__(self, layer: Layer, rows: int) -> None:
+        site, (input, _, _, bias, weight, _), sums = layer.site, layer.specs, layer.sums
+        assert input is not None
+        assert sums[1] is not None
+        (_, classes, features), dtype = layer.weights.shape, input.dtype
+        acc, size = _checks.accumulator(input), ITEMSIZE[dtype]
+
+        # Its memory: the logits, the gathered rows, their upstream values and their gradient.
+        self.offsets = offsets_of(
+            rows * _pitch(classes) * size,
+            rows * _pitch(features) * size,
+            rows * ITEMSIZE[acc],
+            rows * _pitch(features) * ITEMSIZE[acc],
+        )
+        self.new_memory = [site.allocator(dense((end,), "uint8")) for end in self.offsets[-2:]]
+        self.ones = dense((rows,), dtype)
+
+        self.gather = layer.mover("gather_rows", rows, features, input.strides[-1])
+        self.spread_bias = None
+        if bias or not features:  # cuBLAS is not asked for an empty sum
+            self.spread_bias = layer.mover(
+                "spread_bias", rows, classes, bias.strides[0] if bias else 0
+            )
+
+        logits, x = (matrix(rows, n, dtype, _pitch(n)) for n in (classes, features))
+        self.project = Product(logits, x, transposed(layer.weights), self.spread_bias is not None)
+        self.to_input = Product(x._replace(dtype=acc), logits, layer.weights)
+        self.to_weights, self.to_bias = (
+            [Product(*specs, adds) for adds in (False, True)]
+            for specs in (
+                (matrix(classes, features, sums[1].dtype), transposed(logits), x),
+                (matrix(1, classes, acc), matrix(1, rows, dtype), logits),
+            )
+        )
+
+        # Cross-entropy on the slots' labels, which writes the gradient over the logits.
+        view, labels = Spec((rows, classes), (_pitch(classes), 1), dtype), dense((rows,), "int32")
+        settings = layer.settings._replace(reduction="none")
+        layout = entropy.layout_of(view, labels, False, 1, Outputs(dense((), acc), 0, (view, None)))
+        schedule = _schedules.choose_rows(layout, site.device.limits)
+        variant = entropy.variant_of((view, labels, weight, None), labels, False, settings)
+        kernel = site.device.kernel(entropy.program_of(variant, schedule), "cross_entropy")
+        fields = entropy.fields_of(classes, label_rule(labels, classes, -1), weight, settings)
+        fields |= entropy.fields_of_layout(layout, schedule)
+        self.entropy = Grid(kernel, kernel.arguments.bind(fields, entropy.PER_CALL), schedule, rows)

@@ -1,0 +1,242 @@
+"""The launches of linear_cross_entropy: the list of kept rows, the chunks, and the rescaling."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection, Hashable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+from . import _checks
+from ._cross_entropy_kernel import Settings, variant_of
+from ._grid import block_for
+from ._labels import LabelCheck, label_fields, label_rule
+from ._output_layer_chunks import Chunk, Layer, chunk_sizes, default_rows
+from ._schedules import ceil_div
+from .interop.blas import as_matrix, blas_for, matrix
+from .interop.op import Addresses, Array, Options, Outputs, Specs
+from .interop.site import Site
+from .interop.spec import ITEMSIZE, NUMBER, Spec, count, dense, offsets_of
+from .kernels_cu.device import Launch, Stream
+from .kernels_cu.sources import Program
+
+_INPUT, _WEIGHTS, _BIAS = _DIFFERENTIABLE = 0, 1, 3
+_FEW_CHUNKS = 4  # each adds a rounding to a half-precision sum
+_LIST_FIELDS = "labels", "weight", "header", "factor", "rows", "slot_labels", "kept"
+_LOSS_FIELDS = "rows", "slot_labels", "losses", "header", "result"
+
+# How many rows a call kept, by the id of its state's owner. A backward that finds no entry, such as
+# one whose state was offloaded, skips no rows.
+_kept: dict[int, int] = {}
+
+
+def saved_offsets(rows: int) -> list[int]:
+    """Of the label check's header, the factor, and each slot's row and label."""
+    return offsets_of(32, 8, 4 * rows, 4 * rows)
+
+
+def early_specs(gradients: Specs, chunk_rows: int | None) -> Specs:
+    """Where the gradients add up. No scale suits all of them in float16, so those stay wide."""
+    input, weights, _, bias, _, _ = gradients
+    assert input is not None
+    assert weights is not None
+    acc, is_narrow = _checks.accumulator(input), input.dtype == "float16"
+    is_many = input.dtype == "bfloat16" and (
+        count(input.shape[:-1]) > _FEW_CHUNKS * (chunk_rows or default_rows(weights))
+    )
+    return (
+        input._replace(dtype=acc) if is_narrow else input,
+        weights._replace(dtype=acc) if is_narrow or is_many else weights,
+        None,
+        bias and bias._replace(dtype=acc),
+        None,
+        None,
+    )
+
+
+class OutputLayerPlan:
+    guess_key: Hashable = None
+
+    def __init__(self, site: Site, specs: Specs, options: Options, outputs: Outputs) -> None:
+        input, weights, target, _, weight, normalizer = specs
+        assert input is not None
+        assert weights is not None
+        assert target is not None
+        device, settings, dtype = site.device, Settings(*options[:-1]), input.dtype
+        (classes, features), rows = weights.shape, count(target.shape)
+        self._site, self._rows, self._most = site, rows, options[-1] or default_rows(weights)
+        self._rows_with_logits = rows if classes else 0
+        self._reduced = reduced = settings.reduction != "none"
+        self.one_pass: Collection[int] = _DIFFERENTIABLE if reduced else ()
+        self._has_number, self._saved = normalizer is NUMBER, saved_offsets(rows)[:-1]
+        self._size = ITEMSIZE[outputs.result.dtype]
+
+        variant = variant_of((input, target, weight, normalizer), target, False, settings)
+        needed = "Real", "Acc", "Label", "Weight", "Normalizer", "kWeighted"
+        program = Program(
+            "linear_cross_entropy.cu", (*((n, variant[n]) for n in needed), ("kOperands", 1))
+        )
+        rule = label_rule(target, classes, settings.ignore_index)
+        weight_stride = weight.strides[0] if weight else 0
+        self._check = LabelCheck(
+            device,
+            program,
+            target,
+            rule,
+            weight_stride,
+            reduced=reduced,
+            divide_by_weight=settings.reduction == "mean" and normalizer is None,
+            deferred=settings.check == "deferred",
+        )
+        self.scratch_bytes = max(self._check.scratch_bytes, rows * self._size)
+
+        def launcher(name: str, fixed: Any, fields: Sequence[str], *shape: int) -> Launch:
+            kernel = device.kernel(program, name)
+            return kernel.launcher(kernel.arguments.bind(fixed, fields), *shape)
+
+        fixed = {"positions": label_fields(program, target, rule, "target")["positions"]}
+        fixed |= {"rule": rule, "weight_stride": weight_stride}
+        fixed |= {"reduced": reduced, "z_loss": settings.z_loss}
+        threads = block_for(device, max(rows // 4, classes if weight else 0))
+        self._list = launcher("list_rows", fixed, _LIST_FIELDS, 1, threads)
+        blocks = 1 if reduced else min(rows // threads + 1, device.limits.max_grid[0])
+        fixed = {"slots": rows, "reduced": reduced}
+        self._collect = launcher("collect_losses", fixed, _LOSS_FIELDS, blocks, threads)
+
+        sums = early_specs(outputs.gradients, options[-1])
+        self._new_sums: list[Any] = [  # unless the gradient itself serves
+            early and early != final and site.allocator(early)
+            for early, final in zip(sums, outputs.gradients, strict=True)
+        ]
+
+        def rescaler(spec: Spec) -> Launch:
+            name = "rescale_narrow" if spec.dtype == dtype else "rescale_wide"
+            values, threads = count(spec.shape), min(256, device.limits.max_threads_per_block)
+            most = min(32 * device.limits.multiprocessors, device.limits.max_grid[0])
+            blocks = min(ceil_div(values * ITEMSIZE[dtype], 16 * threads) + 1, most)
+            fields = "from", "to", "factor", "upstream"
+            return launcher(name, {"count": values}, fields, blocks, threads)
+
+        self._rescalers = {i: rescaler(spec) for i, spec in enumerate(sums) if spec}
+        self._new_losses = site.allocator(dense((rows,), outputs.result.dtype))
+
+        in_place = as_matrix(weights)
+        self._copy = None if in_place else dense(weights.shape, dtype)
+        weights = in_place or matrix(classes, features, dtype)
+        layer = Layer(site, program, specs, settings, weights, sums)
+        self._chunk = lru_cache(maxsize=128)(partial(Chunk, layer))
+        self._scatter = layer.mover("scatter_rows", min(rows, self._most), features, 1)
+
+    def _run_chunks(
+        self,
+        stream: Stream,
+        inputs: Addresses,
+        weights_array: Array,
+        saved: int,
+        kept: int,
+        losses: int,
+        sums: Addresses,
+        upstream: int = 0,
+        upstream_stride: int = 0,
+    ) -> list[Array]:
+        """Writes the slots' losses and the wanted `sums`. Given the rows' upstream values, it
+        writes the sums alone."""
+        (x, weights, _, bias, weight, _), site = inputs, self._site
+        to_input, to_weights, _, to_bias = sums[:4]
+        header, _, rows, labels = (saved + offset for offset in self._saved)
+        sizes = chunk_sizes(kept, self._rows, self._most)
+        largest = self._chunk(sizes[0])
+        made = [largest.new_memory[bool(to_input)]()]
+        logits, gathered, shares, slopes, _ = (
+            site.backend.address(made[0]) + offset for offset in largest.offsets
+        )
+        if self._copy:
+            made.append(site.filled(self._copy, weights_array))
+            weights = site.backend.address(made[-1])
+        if to_bias:
+            made.append(site.filled(largest.ones, 1.0))
+        blas, first = blas_for(site, stream), 0
+        for number, size in enumerate(sizes, 1):
+            chunk, slots = self._chunk(size), (rows + 4 * first, labels + 4 * first)
+            chunk.gather(stream, size, *slots, x, gathered, upstream, upstream_stride, shares)
+            if chunk.spread_bias:
+                chunk.spread_bias(stream, size, 0, 0, bias, logits, 0, 0, 0)
+            chunk.project(blas, logits, gathered, weights)
+            given = logits, slots[1], weight, header, logits if any(sums) else 0, 0, 1.0
+            launch = chunk.entropy.one_pass if any(sums) else chunk.entropy.loss_only
+            launch(stream, *given, losses + first * self._size, 0, upstream and shares, 1, 0, 0)
+            if to_input:  # the last chunk also clears the rows that were skipped
+                chunk.to_input(blas, slopes, logits, weights)
+                scattered = size if number < len(sizes) else self._rows - first
+                self._scatter(stream, scattered, *slots, slopes, to_input, 0, 0, 0)
+            if to_weights:
+                chunk.to_weights[first > 0](blas, to_weights, logits, gathered)
+            if to_bias:
+                chunk.to_bias[first > 0](blas, to_bias, site.backend.address(made[-1]), logits)
+            first += size
+        return made
+
+    def forward(
+        self,
+        stream: Stream,
+        capturing: bool,
+        inputs: Addresses,
+        result: int,
+        saved: int,
+        scratch: int,
+        gradients: Addresses,
+        assumed: float,
+        arrays: tuple[Sequence[Array], Array, Array],
+    ) -> list[Array]:
+        (_, _, target, _, weight, normalizer), denominator = inputs, 1.0
+        if self._has_number:
+            normalizer, denominator = 0, normalizer
+        header, factor, *slots = (saved + offset for offset in self._saved)
+        box = self._check.start(
+            stream, capturing, target, weight, normalizer, denominator, scratch, header
+        )
+        self._list(stream, target, weight, header, factor, *slots, box.kept_address if box else 0)
+        kept, made = self._rows_with_logits, []
+        if box:
+            box.record(stream)
+            box.wait()
+            owner = self._site.backend.owner(arrays[2])
+            # Where nothing is kept, an ignored row writes the zeros.
+            kept = _kept[id(owner)] = min(max(box.mail.kept, 1), kept)
+            weakref.finalize(owner, _kept.pop, id(owner))
+        if kept:
+            made = self._run_chunks(stream, inputs, arrays[0][1], saved, kept, scratch, gradients)
+        self._collect(stream, *slots, scratch, header, result)
+        return made
+
+    def backward(
+        self,
+        stream: Stream,
+        inputs: Addresses,
+        saved: int,
+        gradients: Addresses,
+        assumed: float,
+        upstream: int,
+        upstream_stride: int,
+        hint: int,
+        arrays: tuple[Sequence[Array], Array, Sequence[Array], Array],
+    ) -> list[Array]:
+        backend, made = self._site.backend, []
+        to, sums = gradients[: len(inputs)], list(gradients[len(inputs) :])
+        wanted = [index for index in _DIFFERENTIABLE if to[index]]
+        kept = _kept.get(id(backend.owner(arrays[3])), self._rows_with_logits)
+        if kept and wanted and not any(sums):
+            for index in wanted:
+                sums[index] = to[index]
+                if new := self._new_sums[index]:
+                    made.append(new())
+                    sums[index] = backend.address(made[-1])
+            made.append(self._new_losses())
+            per_row = () if self._reduced else (upstream, upstream_stride)
+            made += self._run_chunks(
+                stream, inputs, arrays[0][1], saved, kept, backend.address(made[-1]), sums, *per_row
+            )
+        factor, by = saved + self._saved[1], upstream if self._reduced else 0
+        for index in wanted:
+            self._rescalers[index](stream, sums[index] if kept else 0, to[index], factor, by)
+        return made

@@ -1,0 +1,162 @@
+"""Cross-entropy as language models use it, on logits with the vocabulary last."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from . import _checks
+from ._cross_entropy_kernel import Settings
+from .classification import CROSS_ENTROPY, checked_normalizer
+from .interop.compose import on_device_of
+from .interop.dispatch import operation
+from .interop.op import Array, Call, Op, Options, Outputs, Plan, Specs
+from .interop.site import Site
+from .interop.spec import Spec, count, dense, is_laid_out_like
+
+
+@operation
+def token_log_probs(
+    logits: Array,
+    tokens: Array,
+    *,
+    temperature: float = 1.0,
+    ignore_index: int = -100,
+    inplace_backward: bool = False,
+    check: str = "now",
+) -> Call:
+    """log_softmax(logits / temperature) at each token, without the other log-probabilities.
+
+    `logits` has shape (*, vocabulary), and `tokens` and the result (*). A token of `ignore_index`
+    gives 0. The last two options are as in `cross_entropy`.
+
+    >>> import numpy as np, cupy_losses as cl
+    >>> cl.token_log_probs(np.zeros((2, 4)), np.array([3, -100])).round(4)
+    array([-1.3863,  0.    ])
+    """
+    overwrite = _checks.flag("inplace_backward", inplace_backward)
+    return _LOG_PROBS, (logits, tokens, None, None), (ignore_index, check, temperature), overwrite
+
+
+@operation
+def causal_lm_loss(
+    logits: Array,
+    labels: Array,
+    vocab_size: int | None = None,
+    num_items_in_batch: float | Array | None = None,
+    ignore_index: int = -100,
+    shift_labels: Array | None = None,
+    *,
+    inplace_backward: bool = False,
+    check: str = "now",
+    **unused: Any,
+) -> Call:
+    """The loss of a transformers causal model: set `model.loss_function = cl.causal_lm_loss`.
+
+    Args:
+        logits: Shape (*, steps, vocabulary), read where they lie and in their own type.
+        labels: Shape (*, steps). Each position predicts the label of the next.
+        vocab_size: Contiguous logits of another shape are read as rows of this many.
+        num_items_in_batch: Replaces the count of kept labels as the denominator.
+        ignore_index: Labels that add nothing.
+        shift_labels: Labels that are already shifted, in place of `labels`.
+        inplace_backward: As in `cross_entropy`.
+        check: As in `cross_entropy`.
+        unused: Whatever else the model passes on.
+
+    >>> import numpy as np, cupy_losses as cl
+    >>> logits = np.array([[[0.0, 1.0], [9.0, 9.0]]])
+    >>> round(float(cl.causal_lm_loss(logits, np.array([[0, 1]]), vocab_size=2)), 4)
+    0.3133
+    """
+    op, target = (_CAUSAL, labels) if shift_labels is None else (_SHIFTED, shift_labels)
+    items = checked_normalizer(num_items_in_batch, "mean", "num_items_in_batch")
+    # A model that is split over several GPUs leaves these on the first.
+    inputs = logits, on_device_of(logits, target), None, on_device_of(logits, items)
+    overwrite = _checks.flag("inplace_backward", inplace_backward)
+    return op, inputs, (ignore_index, check, vocab_size), overwrite
+
+
+def _with_tokens(logits: Spec, labels: Spec, name: str, vocabulary: int | None = None) -> Spec:
+    """The logits, with the shape of the labels and then the vocabulary."""
+    _checks.require_float("logits", logits)
+    _checks.require_integers(name, labels)
+    if not logits.shape:
+        raise ValueError("logits must have a last axis for the vocabulary, but has shape ()")
+    shape = (*labels.shape, logits.shape[-1] if vocabulary is None else vocabulary)
+    if logits.shape == shape:
+        return logits
+    is_dense = is_laid_out_like(logits, dense(logits.shape, logits.dtype))
+    if vocabulary is None or not is_dense or count(logits.shape) != count(shape):
+        raise ValueError(
+            f"logits must have shape {shape}, which is that of {name} and then "
+            f"{'the vocabulary' if vocabulary is None else 'vocab_size'}, but has {logits.shape}"
+        )
+    return dense(shape, logits.dtype)._replace(misalignment=logits.misalignment)
+
+
+def _of_log_probs(logits: Spec, tokens: Spec, name: str, options: Options) -> tuple[Spec, Settings]:
+    ignore_index, check, temperature = options
+    settings = Settings(ignore_index, "none", check=check, temperature=temperature, sign=-1.0)
+    return _with_tokens(logits, tokens, name), settings
+
+
+def _of_model(logits: Spec, labels: Spec, name: str, options: Options) -> tuple[Spec, Settings]:
+    ignore_index, check, vocabulary = options
+    if name == "labels" and not labels.shape:
+        raise ValueError("labels must have a last axis of steps, but has shape ()")
+    return _with_tokens(logits, labels, name, vocabulary), Settings(
+        ignore_index, "mean", check=check
+    )
+
+
+def _op(
+    name: str,
+    argument: str,
+    check_last: Callable[[Any], Any],
+    view: Callable[[Spec, Spec, str, Options], tuple[Spec, Settings]],
+) -> Op:
+    """Its options are ignore_index, check, and one of its own."""
+
+    def check(options: Options) -> Options:
+        ignore_index = _checks.integer("ignore_index", options[0])
+        return (
+            ignore_index,
+            _checks.one_of("check", options[1], _checks.CHECKS),
+            check_last(options[2]),
+        )
+
+    def as_entropy(specs: Specs, options: Options) -> tuple[Specs, Settings]:
+        logits, labels, *rest = specs
+        assert logits is not None
+        assert labels is not None
+        logits, settings = view(logits, labels, argument, options)
+        return (logits, labels, *rest), settings._replace(class_dim=-1, argument=argument)
+
+    def describe(specs: Specs, options: Options) -> Outputs:
+        outputs = CROSS_ENTROPY.describe(*as_entropy(specs, options))
+        (gradient, *rest), logits = outputs.gradients, specs[0]
+        if logits and gradient and gradient.shape != logits.shape:
+            gradient = dense(logits.shape, logits.dtype)
+        return outputs._replace(gradients=(gradient, *rest))
+
+    def plan(site: Site, specs: Specs, options: Options, outputs: Outputs) -> Plan:
+        viewed, settings = as_entropy(specs, options)
+        if viewed[0] is not specs[0]:  # the gradient has the same layout, in place or not
+            gradient = viewed[0] and viewed[0]._replace(
+                misalignment=getattr(outputs.gradients[0], "misalignment", 0)
+            )
+            outputs = outputs._replace(gradients=(gradient, *outputs.gradients[1:]))
+        return CROSS_ENTROPY.plan(site, viewed, settings, outputs)
+
+    inputs = "logits", argument, "weight", "num_items_in_batch"
+    return Op(name, inputs, 2, inputs[-1:], check, describe, plan).registered()
+
+
+def _vocabulary(size: Any) -> int | None:
+    return None if size is None else _checks.integer("vocab_size", size)
+
+
+_LOG_PROBS = _op("token_log_probs", "tokens", _checks.temperature, _of_log_probs)
+_CAUSAL = _op("causal_lm_loss", "labels", _vocabulary, _of_model)
+_SHIFTED = _op("causal_lm_loss with shift_labels", "shift_labels", _vocabulary, _of_model)

@@ -1,0 +1,188 @@
+"""Cross-entropy on logits whose classes are split among processes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from . import _checks, _schedules
+from . import _cross_entropy_kernel as entropy
+from ._cross_entropy_kernel import Settings
+from ._grid import Grid, block_for
+from ._groups import group_of, world
+from ._labels import label_fields, label_rule, mailbox_for
+from .classification import CROSS_ENTROPY, MAX_CLASSES, checked_normalizer
+from .interop.dispatch import operation
+from .interop.op import Addresses, Array, Call, Op, Options, Outputs, Specs, TwoPassPlan
+from .interop.site import Site
+from .interop.spec import ITEMSIZE, NUMBER, count, offsets_of
+from .kernels_cu.device import Stream
+
+_SHARD_BYTES, _OFFER_BYTES = 48, 32  # `Shard` in cross_entropy.cuh, `Offer` in vocab_parallel.cu
+_OFFER_FIELDS = (
+    *("labels", "normalizer", "denominator", "offers", "gathered"),
+    *("shard", "header", "mailbox", "owner"),
+)
+
+
+@operation
+def vocab_parallel_cross_entropy(
+    shard: Array,
+    target: Array,
+    *,
+    process_group: Any = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    normalizer: float | Array | None = None,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    inplace_backward: bool = False,
+    check: str = "now",
+) -> Call:
+    """`cross_entropy` of the logits that all processes' shards make when joined on the last axis.
+
+    Each process gets the whole loss, and the gradient of its own shard. They exchange three to five
+    numbers for each row, and nothing in backward. A bad label raises in all of them.
+
+    Args:
+        shard: Shape (*, classes of this process). Shards follow the order of the ranks, and may
+            differ in their count of classes.
+        target: Labels of shape (*), among all classes, and the same in every process.
+        process_group: A torch process group, or None for the world group.
+
+    The other options are as in `cross_entropy`, and the same in every process.
+    """
+    group = group_of(world(shard) if process_group is None else process_group)
+    options = ignore_index, reduction, label_smoothing, softcap, z_loss, -1, check, *group
+    inputs = shard, target, None, checked_normalizer(normalizer, reduction)
+    return _VOCAB_PARALLEL, inputs, options, _checks.flag("inplace_backward", inplace_backward)
+
+
+def _describe(specs: Specs, options: Options) -> Outputs:
+    (shard, target, _, _), most = specs, MAX_CLASSES // options[-2]
+    assert shard is not None
+    assert target is not None
+    _checks.require_float("shard", shard)
+    _checks.require_integers("target", target)
+    if not shard.shape or target.shape != shard.shape[:-1] or shard.shape[-1] > most:
+        raise ValueError(
+            f"shard must have target's shape {target.shape} and then at most {most} classes, but "
+            f"has {shard.shape}"
+        )
+    outputs = CROSS_ENTROPY.describe(specs, options[:-3])
+    totals = 4 * ITEMSIZE[outputs.result.dtype] * (1 + count(target.shape))
+    return outputs._replace(saved_bytes=_SHARD_BYTES + totals)  # the Shard, then as cross-entropy's
+
+
+class _Plan(TwoPassPlan):
+    def __init__(self, site: Site, specs: Specs, options: Options, outputs: Outputs) -> None:
+        (shard, target, _, normalizer), (self._group, processes, process) = specs, options[-3:]
+        assert shard is not None
+        assert target is not None
+        settings, device = Settings(*options[:-3])._replace(sharded=True), site.device
+        classes, rows = shard.shape[-1], count(target.shape)
+        self._site, self._processes, self._is_empty = site, processes, not classes * rows
+        self._reduced, self._deferred = settings.reduction != "none", settings.check == "deferred"
+        self._has_number = normalizer is NUMBER
+
+        layout = entropy.layout_of(shard, target, False, len(target.shape), outputs)
+        schedule = _schedules.choose_rows(layout, device.limits)
+        program = entropy.program_of(entropy.variant_of(specs, target, False, settings), schedule)
+        program = program._replace(file="vocab_parallel.cu")
+        rule = label_rule(target, classes, settings.ignore_index)
+        fields = entropy.fields_of(classes, rule, None, settings) | {"saves_totals": True}
+        fields |= entropy.fields_of_layout(layout, schedule)
+        main, finish = (device.kernel(program, name) for name in ("cross_entropy", "finish_rows"))
+        # A shard's statistics are never reduced, and backward ignores the flag.
+        unreduced = main.arguments.bind(fields | {"reduced": False}, entropy.PER_CALL)
+        self._grid = Grid(main, unreduced, schedule, rows, backward_stashes=False)
+        threads = min(256, device.limits.max_threads_per_block)
+        blocks = min(rows // threads + 1, device.limits.multiprocessors, device.limits.max_grid[0])
+        packer = finish.arguments.bind(fields, entropy.PER_CALL)
+        self._finish = finish.launcher(packer, blocks, threads)
+
+        fields = label_fields(program, target, rule, "target") | {
+            "reduced": self._reduced,
+            "divide_by_weight": settings.reduction == "mean" and normalizer is None,
+            "process": process,
+            "processes": processes,
+            "smoothing": settings.label_smoothing,
+        }
+        kernels = (device.kernel(program, name) for name in ("make_offer", "settle_offers"))
+        self._offer, self._settle = (
+            kernel.launcher(kernel.arguments.bind(fields, _OFFER_FIELDS), 1, size)
+            for kernel, size in zip(kernels, (block_for(device, rows // 4), 32), strict=True)
+        )
+
+        # The scratch holds the offers, the statistics, and a loss for each block.
+        values = 5 if settings.label_smoothing > 0 else 3
+        self._sizes = _OFFER_BYTES, rows * values * ITEMSIZE[outputs.result.dtype]
+        self._own_stats = process * self._sizes[1]
+        _, self._stats, self._sums, self.scratch_bytes = offsets_of(
+            *(processes * size for size in self._sizes), 8 * blocks
+        )
+
+    def _gather(self, state: Array, start: int, size: int) -> None:
+        if self._processes > 1 and size:
+            memory = state[start : start + self._processes * size]
+            self._site.backend.all_gather(memory, self._group)
+
+    def forward(
+        self,
+        stream: Stream,
+        capturing: bool,
+        inputs: Addresses,
+        result: int,
+        saved: int,
+        scratch: int,
+        gradients: Addresses,
+        assumed: float,
+        arrays: tuple[Sequence[Array], Array, Array],
+    ) -> None:
+        (x, target, _, normalizer), denominator, state = inputs, 1.0, arrays[2]
+        if self._has_number:
+            normalizer, denominator = 0, normalizer
+        waits = not (self._deferred or capturing)
+        box, header = mailbox_for(self._site.device, waits), saved + _SHARD_BYTES
+        stats = scratch + self._stats
+        values = target, normalizer, denominator, scratch, stats, saved, header
+        self._offer(stream, *values, 0, 0)
+        self._gather(state, scratch - saved, self._sizes[0])
+        self._settle(stream, *values, box.address, box.owner)
+        if waits:
+            box.record(stream)
+        given = x, target, 0, header, 0, 0, assumed
+        self._grid.loss_only(stream, *given, stats + self._own_stats, 0, 0, 0, 0, saved)
+        self._gather(state, stats - saved, self._sizes[1])
+        losses, total = (scratch + self._sums, result) if self._reduced else (result, 0)
+        self._finish(stream, *given, losses, total, 0, 0, 0, saved)
+        if waits:
+            box.wait()
+
+    def backward(
+        self,
+        stream: Stream,
+        inputs: Addresses,
+        saved: int,
+        gradients: Addresses,
+        assumed: float,
+        upstream: int,
+        upstream_stride: int,
+        hint: int,
+        arrays: object,
+    ) -> None:
+        if gradients[0] and not self._is_empty:
+            given = *inputs[:2], 0, saved + _SHARD_BYTES, gradients[0], 0, assumed
+            self._grid.backward(stream, *given, 0, 0, upstream, upstream_stride, 0, saved)
+
+
+_VOCAB_PARALLEL = Op(
+    "vocab_parallel_cross_entropy",
+    inputs=("shard", "target", "weight", "normalizer"),
+    required=2,
+    numbers=("normalizer",),
+    check=lambda options: (*CROSS_ENTROPY.check(options[:-3]), *options[-3:]),
+    describe=_describe,
+    plan=_Plan,
+).registered()

@@ -1,0 +1,195 @@
+// What linear_cross_entropy needs around its matrix products and cross-entropy's own kernel.
+//
+// list_rows gives each row a slot, the kept rows first, so that a chunk is a run of slots. A chunk's
+// rows are gathered, and their gradient is scattered back. Rows that are not kept are never read.
+//
+// Needs what labels.cuh needs, and the type Real.
+#include "labels.cuh"
+
+struct ListArgs {
+  Positions positions;
+  LabelRule rule;
+  i64 weight_stride;
+  i64 reduced;
+  double z_loss;
+  const Label* labels;
+  const Weight* weight;
+  Header* header;
+  Acc* factor;       // from the gradients of forward to those for an upstream value of 1
+  int* rows;         // of the slots
+  int* slot_labels;  // a class, kIgnored or kBad
+  i64* kept;         // in host memory, or null
+};
+
+// Forward differentiates for an upstream value of 1, but in float16 at the largest scale at which no
+// logit's gradient can overflow.
+DEVICE void choose_scale(const ListArgs& a) {
+  constexpr bool kIsNarrow = kIsFloat16<Real>;
+  Acc heaviest = kWeighted ? 0 : 1;
+  if constexpr (kIsNarrow && kWeighted) {
+    for (i64 c = threadIdx.x; c < a.rule.classes; c += blockDim.x) {
+      heaviest = maximum(heaviest, fabs(Acc(widen(a.weight[c * a.weight_stride]))));
+    }
+    heaviest = block_reduce(heaviest, Acc(0), [](Acc p, Acc q) { return maximum(p, q); });
+  }
+  if (threadIdx.x != 0) return;
+  *a.factor = 1;
+  if (!kIsNarrow || !a.reduced) return;
+  const float bound = float(larger(heaviest + 2 * a.z_loss * 65536, 1e-30));  // a logsumexp is below 65536
+  const float scale = bit_cast<float>(bit_cast<u32>(32768 / bound) & 0x7f800000);
+  *a.factor = a.header->inverse / scale;
+  a.header->inverse = scale;
+}
+
+// One block.
+extern "C" __global__ void __launch_bounds__(1024) list_rows(const __grid_constant__ ListArgs a) {
+  constexpr int kRun = 8;
+  __shared__ int of_warp[32];
+  const int count = int(a.positions.count), lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const bool spoiled = a.header->spoiled != 0;
+  // The sum over the lanes, and adds that over the earlier ones to `before`.
+  const auto scan = [&](int sum, int& before) {
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int other = lane_exchange(sum, distance);
+      sum += other, before += lane & distance ? other : 0;
+    }
+    return sum;
+  };
+
+  int kept = 0;
+  for (int start = 0; start < count; start += blockDim.x * kRun) {
+    const int first = start + threadIdx.x * kRun;
+    int labels[kRun], mine = 0, before = kept;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      labels[i] = first + i < count ? classify(a.labels[locate(a.positions, first + i).of[0]], a.rule) : kIgnored;
+      if (spoiled) labels[i] = kBad;
+      mine += labels[i] >= 0;
+    }
+    const int in_warp = scan(mine, before);
+    if (lane == 0) of_warp[warp] = in_warp;
+    __syncthreads();  // every warp's count is in place
+    const int theirs = lane < blockDim.x / 32 ? of_warp[lane] : 0;
+    before += lanes_reduce<32>(lane < warp ? theirs : 0, Sum());
+    kept += lanes_reduce<32>(theirs, Sum());
+    __syncthreads();  // and has been read before the next arrives
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      if (first + i >= count) break;
+      const int slot = labels[i] >= 0 ? before++ : count - 1 - (first + i - before);
+      a.rows[slot] = first + i, a.slot_labels[slot] = labels[i];
+    }
+  }
+  if (threadIdx.x == 0 && a.kept) *a.kept = kept;
+  choose_scale(a);
+}
+
+// A thread's share of a row, times a factor. Zeros stay zeros whatever that is, and null gives zeros.
+template <class From, class To>
+DEVICE void copy_row(const From* from, i64 stride, To* to, i64 length, i64 lane, i64 lanes, Acc factor = 1) {
+  constexpr int N = 16 / sizeof(To);
+  using Read = Pack<From, N>;
+  const bool reads_wide = stride == 1 && Read::is_aligned(from), writes_wide = Pack<To, N>::is_aligned(to);
+  const auto scaled = [&](Acc value) { return value == 0 ? value : value * factor; };
+  for (i64 c = lane * N; c + N <= length; c += lanes * N) {
+    const Read pack = !from ? Read{} : reads_wide ? Read::load(from + c, false) : Read::gather(from + c * stride, stride);
+    Acc values[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = scaled(pack.template get<Acc>(i));
+    if (writes_wide) Pack<To, N>::round(values).store(to + c);
+    else Pack<To, N>::round(values).scatter(to + c, 1);
+  }
+  for (i64 c = length / N * N + lane; c < length; c += lanes) put(to + c, from ? scaled(widen(from[c * stride])) : 0);
+}
+
+struct MoveArgs {
+  Positions positions;  // of the input's rows
+  i64 length;
+  i64 stride;  // along a row that is read
+  i64 pitch;   // of the chunk
+  i64 lane_bits;
+  i64 slots;
+  const int* rows;
+  const int* slot_labels;
+  const void* from;
+  void* to;
+  const Acc* upstream;  // of each row, or null
+  i64 upstream_stride;
+  Acc* slot_upstream;
+};
+
+// Calls move(slot, lane, lanes), with 2^lane_bits threads for each slot.
+template <class Move> DEVICE void each_slot(const MoveArgs& a, Move move) {
+  const i64 lanes = 1ll << a.lane_bits;
+  for (i64 job = i64(blockIdx.x) * blockDim.x + threadIdx.x; job < a.slots * lanes; job += i64(gridDim.x) * blockDim.x) {
+    move(job >> a.lane_bits, job & (lanes - 1), lanes);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(256) gather_rows(const __grid_constant__ MoveArgs a) {
+  each_slot(a, [&](i64 slot, i64 lane, i64 lanes) {
+    const Real* from = static_cast<const Real*>(a.from) + locate(a.positions, a.rows[slot]).of[0];
+    copy_row(a.slot_labels[slot] < 0 ? nullptr : from, a.stride, static_cast<Real*>(a.to) + slot * a.pitch, a.length, lane, lanes);
+    if (a.upstream && lane == 0) a.slot_upstream[slot] = a.upstream[a.rows[slot] * a.upstream_stride];
+  });
+}
+
+// The bias as each row of the logits, which the product then adds to.
+extern "C" __global__ void __launch_bounds__(256) spread_bias(const __grid_constant__ MoveArgs a) {
+  each_slot(a, [&](i64 slot, i64 lane, i64 lanes) {
+    copy_row(static_cast<const Real*>(a.from), a.stride, static_cast<Real*>(a.to) + slot * a.pitch, a.length, lane, lanes);
+  });
+}
+
+// In float16 the input's gradient stays wide until it is rescaled.
+extern "C" __global__ void __launch_bounds__(256) scatter_rows(const __grid_constant__ MoveArgs a) {
+  using Early = Choose<kIsFloat16<Real>, Acc, Real>;
+  each_slot(a, [&](i64 slot, i64 lane, i64 lanes) {
+    const Acc* from = a.slot_labels[slot] < 0 ? nullptr : static_cast<const Acc*>(a.from) + slot * a.pitch;
+    copy_row(from, 1, static_cast<Early*>(a.to) + a.rows[slot] * a.length, a.length, lane, lanes);
+  });
+}
+
+struct LossArgs {
+  i64 slots;
+  i64 reduced;
+  const int* rows;
+  const int* slot_labels;
+  const Acc* losses;  // of the kept slots
+  const Header* header;
+  Acc* result;
+};
+
+// One block, if the loss is reduced.
+extern "C" __global__ void __launch_bounds__(1024) collect_losses(const LossArgs a) {
+  double sum = 0;
+#pragma unroll 4
+  for (i64 slot = i64(blockIdx.x) * blockDim.x + threadIdx.x; slot < a.slots; slot += i64(gridDim.x) * blockDim.x) {
+    const int label = a.slot_labels[slot];
+    const Acc loss = label >= 0 ? a.losses[slot] : label == kBad ? not_a_number<Acc>() : 0;
+    if (a.reduced) sum += loss;
+    else a.result[a.rows[slot]] = loss;
+  }
+  if (!a.reduced) return;
+  sum = block_reduce(sum, 0.0, Sum());
+  if (threadIdx.x == 0) *a.result = Acc(sum / a.header->denominator);
+}
+
+struct RescaleArgs {
+  i64 count;
+  const void* from;  // null for zeros
+  void* to;
+  const Acc* factor;
+  const Acc* upstream;  // null for 1
+};
+
+template <class From, class To> DEVICE void rescale(const RescaleArgs& a) {
+  const Acc factor = *a.factor * (a.upstream ? *a.upstream : 1);
+  if (a.from == a.to && factor == 1) return;
+  const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  copy_row(static_cast<const From*>(a.from), 1, static_cast<To*>(a.to), a.count, thread, i64(gridDim.x) * blockDim.x, factor);
+}
+
+extern "C" __global__ void __launch_bounds__(256) rescale_narrow(const RescaleArgs a) { rescale<Real, Real>(a); }
+extern "C" __global__ void __launch_bounds__(256) rescale_wide(const RescaleArgs a) { rescale<Acc, Real>(a); }

@@ -1,0 +1,47 @@
+"""The language-model losses in plain torch."""
+
+import math
+
+import torch
+
+from .reference import cross_entropy
+
+F = torch.nn.functional
+
+
+def linear_cross_entropy(input, matrix, target, linear_bias=None, *, ignore_index=None, **options):
+    logits = F.linear(input, matrix, linear_bias)
+    ignore_index = -100 if ignore_index is None else ignore_index
+    return cross_entropy(logits, target, class_dim=-1, ignore_index=ignore_index, **options)
+
+
+def _relative_entropy(log_q, log_p):
+    absent = log_q.isneginf()
+    return (log_q.exp() * (log_q.masked_fill(absent, 0) - log_p.masked_fill(absent, 0))).sum(-1)
+
+
+def jsd_with_logits(student, teacher, *, beta=0.5, temperature=1.0, mask=None, reduction="mean"):
+    s, t = ((logits / temperature).log_softmax(-1) for logits in (student, teacher))
+    if beta in (0, 1):
+        losses = _relative_entropy(s, t) if beta else _relative_entropy(t, s)
+    else:
+        m = torch.logaddexp(s.clamp_min(-1e300) + math.log1p(-beta), t + math.log(beta))
+        losses = beta * _relative_entropy(t, m) + (1 - beta) * _relative_entropy(s, m)
+    mask = torch.ones_like(losses) if mask is None else mask
+    losses = losses * mask
+    return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / mask.sum()}[reduction]
+
+
+def kl_div_with_logits(student, teacher, **options):
+    return jsd_with_logits(student, teacher, beta=0, **options)
+
+
+def token_log_probs(logits, tokens, *, temperature=1.0, ignore_index=-100, **_):
+    kept = tokens != ignore_index
+    picked = (logits / temperature).log_softmax(-1).gather(-1, (tokens.long() * kept)[..., None])
+    return picked[..., 0] * kept
+
+
+def causal_lm_loss(logits, labels, vocab_size=None, num_items_in_batch=None, **options):
+    predicted, following = logits[..., :-1, :].flatten(0, -2), labels[..., 1:].flatten()
+    return cross_entropy(predicted, following, normalizer=num_items_in_batch, **options)
