@@ -8,12 +8,12 @@ import sys
 
 import torch
 
-from . import contrast, cross_entropy, formulas, ranking, segmentation, timing
+from . import contrast, cross_entropy, formulas, language, ranking, segmentation, timing
 from .contenders import CONTENDERS, step_of
 from .workload import Workload
 
 WORKLOADS = [*cross_entropy.WORKLOADS, *formulas.WORKLOADS, *contrast.WORKLOADS]
-WORKLOADS += [*ranking.WORKLOADS, *segmentation.WORKLOADS]
+WORKLOADS += [*ranking.WORKLOADS, *segmentation.WORKLOADS, *language.WORKLOADS]
 
 
 def measure(workload: Workload, names: list[str], rate: float) -> list[str]:
@@ -34,7 +34,8 @@ def measure(workload: Workload, names: list[str], rate: float) -> list[str]:
                 raise
             print(f"{name} fails on {workload.name}: {error!r:.200}", file=sys.stderr)
             cells[name] = "fails"
-    for (name, step), time in zip(steps.items(), timing.microseconds(*steps.values()), strict=True):
+    times = timing.microseconds(*steps.values(), least_calls=workload.least_calls)
+    for (name, step), time in zip(steps.items(), times, strict=True):
         memory = 0 if name == "ours-cupy" else round(timing.peak_mib(step))
         cells[name] = f"{time:.0f}" + (f" ({memory})" if memory else "")
     floor = workload.floor_bytes(*inputs)

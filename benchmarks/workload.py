@@ -24,6 +24,7 @@ class Workload(ABC):
     ours: Function
     in_torch: Function
     differentiated: int = 1  # how many of the leading inputs get a gradient
+    least_calls: int = 40  # in a batch that is timed
 
     @property
     @abstractmethod
