@@ -10,7 +10,7 @@ from ._grid import Grid
 from ._labels import label_rule
 from ._positions import axes_of, encode
 from ._schedules import ceil_div, power_of_two
-from .interop.blas import Product, matrix, transposed
+from .interop.blas import SplitProduct, matrix, transposed
 from .interop.op import Outputs, Specs
 from .interop.site import Site
 from .interop.spec import ITEMSIZE, Spec, dense, offsets_of
@@ -97,13 +97,15 @@ class Chunk:
             )
 
         logits, x = (matrix(rows, n, dtype, _pitch(n)) for n in (classes, features))
-        self.project = Product(logits, x, transposed(layer.weights), self.spread_bias is not None)
-        self.to_input = Product(x._replace(dtype=acc), logits, layer.weights)
+        self.project = SplitProduct(
+            "columns", logits, x, transposed(layer.weights), self.spread_bias is not None
+        )
+        self.to_input = SplitProduct("inner", x._replace(dtype=acc), logits, layer.weights)
         self.to_weights, self.to_bias = (
-            [Product(*specs, adds) for adds in (False, True)]
+            [SplitProduct(*specs, adds) for adds in (False, True)]
             for specs in (
-                (matrix(classes, features, sums[1].dtype), transposed(logits), x),
-                (matrix(1, classes, acc), matrix(1, rows, dtype), logits),
+                ("rows", matrix(classes, features, sums[1].dtype), transposed(logits), x),
+                ("columns", matrix(1, classes, acc), matrix(1, rows, dtype), logits),
             )
         )
 

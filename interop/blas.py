@@ -21,6 +21,7 @@ from .spec import ITEMSIZE, Spec, byte_range
 _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
 _ANY_WAY, _DEFAULT_MATH = -1, 0
+_WORTH_A_SPLIT = 1024
 
 
 def matrix(
@@ -99,6 +100,36 @@ class Product:
             handle, *head, at(right), *a, at(left), *b, at(out), *c, self._compute[tf32], _ANY_WAY
         ):
             raise RuntimeError(f"cuBLAS gave status {status} for a product of {self._specs}")
+
+
+class SplitProduct:
+    """A Product whose "rows", "columns" or "inner" dimension may be long and not a multiple of 8.
+
+    That alone sends cuBLAS to kernels five times slower, so the odd end gets a product of its own.
+    """
+
+    def __init__(self, along: str, out: Spec, left: Spec, right: Spec, adds: bool = False) -> None:
+        dims = {"rows": (1, 1, 0), "columns": (2, 0, 2), "inner": (0, 2, 1)}[along]  # 0: has none
+        specs = list(zip((out, left, right), dims, strict=True))
+        length = max(spec.shape[dim] for spec, dim in specs if dim)
+        end = length % 8 if length > _WORTH_A_SPLIT else 0
+        self._parts = []
+        for start, size in [(0, length - end), (length - end, end)][: 1 + bool(end)]:
+            cut = [
+                spec._replace(shape=(*spec.shape[:dim], size, *spec.shape[dim + 1 :]))
+                if dim
+                else spec
+                for spec, dim in specs
+            ]
+            offsets = [
+                dim and start * spec.strides[dim] * ITEMSIZE[spec.dtype] for spec, dim in specs
+            ]
+            is_added = adds or (start > 0 and along == "inner")
+            self._parts.append((Product(cut[0], cut[1], cut[2], is_added), offsets))
+
+    def __call__(self, blas: Blas, out: int, left: int, right: int) -> None:
+        for product, offsets in self._parts:
+            product(blas, out + offsets[0], left + offsets[1], right + offsets[2])
 
 
 @cache

@@ -13,6 +13,7 @@ from cupy_losses.interop.spec import dense
 
 from . import language_reference as language
 from . import reference
+from .layouts import contiguous, transposed
 from .reference import assert_close, assert_same_bits, check_op
 
 OPS = cl.linear_cross_entropy, language.linear_cross_entropy
@@ -51,6 +52,15 @@ def test_options(backend, reduction, check, chunk_rows):
     options = {"label_smoothing": 0.1, "softcap": 2.0, "z_loss": 0.01, "weight": torch.rand(13)}
     options |= {"reduction": reduction, "check": check, "chunk_rows": chunk_rows}
     check_op(backend, *OPS, (*layer(), torch.randn(13)), (0, 1, 3), **options)
+
+
+@pytest.mark.parametrize("layout", [contiguous, transposed])
+@pytest.mark.parametrize("classes", [1025, 1031])
+def test_an_odd_vocabulary(backend, classes, layout):
+    x, matrix, labels = layer(classes=classes)
+    labels[:8] = torch.arange(classes - 8, classes)
+    args = x, layout(matrix), labels, torch.randn(classes)
+    check_op(backend, *OPS, args, (0, 1, 3), chunk_rows=17)
 
 
 def test_normalizer_and_ignore_index(backend):
