@@ -60,11 +60,11 @@ struct Exponentials {
   Acc max;  // never -inf
   Parts sum;
 
-  // Returns the rise in bits.
+  // Returns the rise.
   DEVICE Acc raise_max(Acc top, Acc bits) {
-    const Acc rise = (top - max) * bits;
+    const Acc rise = top - max;
     if (top > max) sum = {0, sum.others + sum.top};
-    sum.others *= power_of_two(-rise), max = top;
+    sum.others *= power_of_two(-rise * bits), max = top;
     return rise;
   }
 
@@ -77,7 +77,7 @@ struct Exponentials {
 
 struct Stats {
   Exponentials p, q;
-  Parts lead;  // q's exponentials, each times the bits by which it exceeds p's
+  Parts lead;  // q's exponentials, each times how much nearer its logit is to the maximum than p's
 
   static DEVICE Stats empty() { return {{lowest<Acc>()}, {lowest<Acc>()}}; }
 
@@ -86,7 +86,7 @@ struct Stats {
     const Acc p_rise = p.raise_max(p_top, bits), q_rise = q.raise_max(q_top, bits);
     if constexpr (kMixed) return;
     lead.top += q.sum.top == 0 ? 0 : q.sum.top * p_rise;
-    lead.others = q.sum.others == 0 ? 0 : lead.others * power_of_two(-q_rise) + q.sum.others * (p_rise - q_rise);
+    lead.others = q.sum.others == 0 ? 0 : lead.others * power_of_two(-q_rise * bits) + q.sum.others * (p_rise - q_rise);
   }
 
   DEVICE void add_sums(const Stats& other) {
@@ -115,7 +115,7 @@ struct Stats {
       // The logarithm of the sums' ratio has more digits than the difference of their logarithms.
       const Acc surplus = totals.p.rest - totals.q.rest;
       const Acc log_ratio = log_one_plus(fabs(surplus) / (1 + smaller(totals.p.rest, totals.q.rest)));
-      const Acc bits = (lead.top + lead.others) / (1 + totals.q.rest) + (surplus < 0 ? -kLog2E : kLog2E) * log_ratio;
+      const Acc bits = (lead.top + lead.others) * at.bits / (1 + totals.q.rest) + (surplus < 0 ? -kLog2E : kLog2E) * log_ratio;
       if (writer) at.store_loss(a, bits, loss_sum);
       totals.q.lead = lead;
     }
@@ -131,8 +131,8 @@ template <int N> DEVICE void add_piece(const Args&, const Position& at, Piece<N>
   Stats more = {};
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    const Acc p_below = (logit<kP>(piece, i) - p_top) * at.bits, q_below = (logit<kQ>(piece, i) - q_top) * at.bits;
-    const Acc p = power_of_two(p_below), q = power_of_two(q_below), lead = q_below - p_below;
+    const Acc p_below = logit<kP>(piece, i) - p_top, q_below = logit<kQ>(piece, i) - q_top;
+    const Acc p = power_of_two(p_below * at.bits), q = power_of_two(q_below * at.bits), lead = q_below - p_below;
     if (p_below == 0) more.p.sum.top += 1;
     else more.p.sum.others += p;
     if (q_below == 0) more.q.sum.top += 1, more.lead.top += lead;
@@ -233,7 +233,7 @@ struct Gradient {
       : at(at), totals(totals),
         scale(at.scale * at.params[kMask] * at.bits * kLn2 * (kMixed ? 1 : reciprocal(1 + totals.q.rest))),
         by_p(totals.p, scale * (kMixed ? kLn2 * (1 - at.beta) : reciprocal(1 + totals.p.rest))),
-        by_q(totals.q, scale * kLn2 * (kMixed ? at.beta : 1 + 0 * totals.p.rest)) {}
+        by_q(totals.q, scale * kLn2 * (kMixed ? at.beta : at.bits + 0 * totals.p.rest)) {}
 
   template <int k, int N> DEVICE Acc of(Piece<N>& piece, int i) const {
     const Acc p_logit = logit<kP>(piece, i), q_logit = logit<kQ>(piece, i);
@@ -241,8 +241,8 @@ struct Gradient {
       const Mixture mixture(at, totals, piece, i);
       return k == kP ? by_p(p_logit, mixture.p, mixture.p_over_m) : by_q(q_logit, mixture.q, mixture.q_over_m);
     } else {
-      const Acc p_below = (p_logit - totals.p.max) * at.bits, q_below = (q_logit - totals.q.max) * at.bits;
-      const Acc p = power_of_two(p_below), q = power_of_two(q_below);
+      const Acc p_below = p_logit - totals.p.max, q_below = q_logit - totals.q.max;
+      const Acc p = power_of_two(p_below * at.bits), q = power_of_two(q_below * at.bits);
       // The difference of the probabilities, rearranged so that nothing cancels as both near 1.
       if constexpr (k == kP) return by_p.factor * ((p - q) + p * totals.q.rest - q * totals.p.rest);
       else return by_q(q_logit, q, q == 0 ? 0 : q_below - p_below);

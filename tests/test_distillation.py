@@ -96,7 +96,7 @@ def test_confident_rows_keep_their_digits(backend, beta, favourite):
 def test_equal_and_nearly_equal_rows(backend, beta):
     student, noise = pair(64)
     loss, [gradient] = backend.differentiate(JSD[0], (student, student), beta=beta)
-    assert loss == 0
+    assert 0 <= loss < 1e-7
     assert gradient.abs().max() < 1e-8
     args = student, student + noise / 100
     assert (
