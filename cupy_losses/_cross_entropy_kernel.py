@@ -78,6 +78,7 @@ def layout_of(
         operands[:used],
         operands[2 : 4 if target_grad else 3],
         ITEMSIZE[outputs.result.dtype],
+        is_costly=input.dtype == "float64" and not soft,
     )
 
 

@@ -92,6 +92,7 @@ def _rows(
         list(map(operand, slots, written)),
         ITEMSIZE[accumulator],
         own.stats_values if own else len(formula.sums) * (3 if formula.norms else 1),
+        is_costly=own is not None,
     )
     if formula.hardest:
         schedule = _schedules.choose_rows_at_once(layout, limits)

@@ -33,6 +33,7 @@ class Layout(NamedTuple):
     accumulator_bytes: int
     stats_values: int = 5  # `Stats`, in accumulators; this is cross-entropy's at its largest
     per_class: int = 0  # accumulators that a thread keeps for each class that it holds
+    is_costly: bool = False  # arithmetic takes about as long as memory
 
     @property
     def stats_bytes(self) -> int:
@@ -134,6 +135,8 @@ def choose_rows(layout: Layout, limits: DeviceLimits) -> Schedule:
     if layout.accumulator_bytes == 8:
         held, registers, most_threads = min(held, 4), 80, min(most_threads, 512)
 
+    if layout.is_costly and (small := _choose_costly_rows(layout, limits)):
+        return small
     group = power_of_two(ceil_div(pieces, held))
     if group <= 32:
         # Neighbouring lanes fill a 32-byte sector at least, and a whole line if there is work.
@@ -155,6 +158,17 @@ def choose_rows(layout: Layout, limits: DeviceLimits) -> Schedule:
         if (held + kept) * threads * cluster >= pieces:
             break
     return schedule
+
+
+def _choose_costly_rows(layout: Layout, limits: DeviceLimits) -> Schedule | None:
+    """Up to 16 pieces for each thread, which pay for its share of the merging, even if some must be
+    read again from L2. Small blocks overlap their arithmetic with each other's loads."""
+    group = power_of_two(ceil_div(layout.classes // _width(layout), 16))
+    threads = min(group, 256, limits.max_threads_per_block)
+    if group <= 32 or (group > threads and limits.max_cluster < 8):
+        return None
+    is_lean = layout.accumulator_bytes == 4 and _rows_are_aligned(layout)
+    return rows(layout, limits, threads, min(group, 8 * threads), *(4, 80) if is_lean else (2, 64))
 
 
 def choose_rows_at_once(layout: Layout, limits: DeviceLimits) -> Schedule:
