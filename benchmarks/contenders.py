@@ -8,6 +8,7 @@ from importlib.util import find_spec
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 import cupy_losses as cl
 
@@ -39,6 +40,8 @@ def step_of(contender: str, workload: Workload, inputs: tuple[Tensor, ...]) -> S
 def _with_autograd(function: Function, workload: Workload, inputs: tuple[Tensor, ...]) -> Step:
     leaves = [tensor.detach().requires_grad_() for tensor in inputs[: workload.differentiated]]
     args, keywords = (*leaves, *inputs[len(leaves) :]), workload.keywords()
+    if not leaves:
+        return partial(function, *args, **keywords)
     upstreams = itertools.cycle(workload.upstreams(*inputs) or [None])
     return lambda: torch.autograd.grad(function(*args, **keywords), leaves, next(upstreams))
 
@@ -46,7 +49,10 @@ def _with_autograd(function: Function, workload: Workload, inputs: tuple[Tensor,
 def _on_cupy(workload: Workload, inputs: tuple[Tensor, ...]) -> Step:
     import cupy
 
-    arrays, keywords = list(map(cupy.from_dlpack, inputs)), workload.keywords()
+    arrays = list(map(cupy.from_dlpack, inputs))
+    keywords = tree_map_only(Tensor, cupy.from_dlpack, workload.keywords())
+    if not workload.differentiated:
+        return partial(workload.ours, *arrays, **keywords)
     if given := workload.upstreams(*inputs):
         upstreams = itertools.cycle(list(map(cupy.from_dlpack, given)))
         return lambda: cl.vjp(workload.ours, *arrays, **keywords)[1](next(upstreams))

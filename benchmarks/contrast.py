@@ -9,6 +9,7 @@ from torch import Tensor
 
 import cupy_losses as cl
 
+from . import twins
 from .workload import BF16, FP32, FP64, Workload, label
 
 
@@ -19,12 +20,7 @@ class Contrast(Workload):
     channels_last: bool = False
     group = "contrast"
     ours = staticmethod(cl.global_contrast)
-
-    @staticmethod
-    def in_torch(x: Tensor) -> Tensor:
-        x = x.to(torch.promote_types(x.dtype, FP32))
-        squares = (x - x.mean((2, 3), keepdim=True)).square().sum(1, keepdim=True)
-        return x.shape[2] * x.shape[3] * squares + squares.sum((2, 3), keepdim=True)
+    in_torch = staticmethod(twins.global_contrast)
 
     @property
     def name(self) -> str:

@@ -10,20 +10,8 @@ from torch import Tensor
 
 import cupy_losses as cl
 
+from . import twins
 from .workload import BF16, FP16, FP32, FP64, Function, Workload, label
-
-
-def _in_torch(
-    logits: Tensor,
-    target: Tensor,
-    softcap: float | None = None,
-    z_loss: float = 0.0,
-    **options: Any,
-) -> Tensor:
-    if softcap:
-        logits = softcap * torch.tanh(logits / softcap)
-    loss = torch.nn.functional.cross_entropy(logits, target, **options)
-    return loss + z_loss * logits.logsumexp(1).square().mean() if z_loss else loss
 
 
 def _liger(*tensors: Tensor, z_loss: float = 0.0, **options: Any) -> Tensor:
@@ -49,7 +37,7 @@ class CrossEntropy(Workload):
     options: dict[str, Any] = field(default_factory=dict)
 
     ours = staticmethod(cl.cross_entropy)
-    in_torch = staticmethod(_in_torch)
+    in_torch = staticmethod(twins.cross_entropy)
 
     @property
     def name(self) -> str:

@@ -73,12 +73,12 @@ def _cosine_in_torch(a: Tensor, b: Tensor) -> Tensor:
     return (1 - (a * b).sum(-1) / ((a * a).sum(-1) * (b * b).sum(-1)).sqrt()).mean()
 
 
-_SQUARED = (
+SQUARED = (
     "pointwise squared error",
     cl.pointwise_loss("0.5f * w * (x - y) * (x - y)", inputs=("x", "y"), params={"w": 1.0}),
     _squared_in_torch,
 )
-_COSINE = (
+COSINE = (
     "rowwise cosine",
     cl.rowwise_loss(
         sums={"ab": "a * b", "aa": "a * a", "bb": "b * b"},
@@ -95,12 +95,12 @@ def _built_in(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Formula:
 
 
 WORKLOADS = [
-    Formula(*_SQUARED, _LARGE, FP32),
-    Formula(*_SQUARED, (70001, 4099), BF16),
-    Formula(*_COSINE, (131072, 1024), FP32, 2),
-    Formula(*_COSINE, (262144, 768), BF16, 2),
-    Formula(*_COSINE, (1048576, 100), FP32, 2),
-    Formula(*_COSINE, (4096, 50257), BF16, 2),
+    Formula(*SQUARED, _LARGE, FP32),
+    Formula(*SQUARED, (70001, 4099), BF16),
+    Formula(*COSINE, (131072, 1024), FP32, 2),
+    Formula(*COSINE, (262144, 768), BF16, 2),
+    Formula(*COSINE, (1048576, 100), FP32, 2),
+    Formula(*COSINE, (4096, 50257), BF16, 2),
     *(
         _built_in(name, _LARGE, BF16)
         for name in ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,17 +11,12 @@ from torch import Tensor
 
 import cupy_losses as cl
 
+from . import twins
 from .workload import BF16, FP16, FP32, Function, Workload, label
-
-F = torch.nn.functional
 
 
 def _words(options: dict[str, Any]) -> list[str]:
     return list(map("{}={}".format, options, options.values()))
-
-
-def _output_layer(input: Tensor, weight: Tensor, target: Tensor, **options: Any) -> Tensor:
-    return F.cross_entropy(F.linear(input, weight).float(), target, **options)
 
 
 def _liger_output_layer(input: Tensor, weight: Tensor, target: Tensor) -> Tensor:
@@ -40,7 +34,7 @@ class OutputLayer(Workload):
     upstream: float | None = None
     options: dict[str, Any] = field(default_factory=dict)
     group, least_calls = "output layer", 3
-    ours, in_torch = staticmethod(cl.linear_cross_entropy), staticmethod(_output_layer)
+    ours, in_torch = staticmethod(cl.linear_cross_entropy), staticmethod(twins.linear_cross_entropy)
 
     @property
     def name(self) -> str:
@@ -72,42 +66,6 @@ class OutputLayer(Workload):
         return {} if self.options else {"liger": _liger_output_layer}
 
 
-def _log_softmaxes(student: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor]:
-    return student.float().log_softmax(-1), teacher.float().log_softmax(-1)
-
-
-def _relative_entropy(log_q: Tensor, log_p: Tensor) -> Tensor:
-    return F.kl_div(log_p, log_q, reduction="batchmean", log_target=True)
-
-
-def _kl(student: Tensor, teacher: Tensor) -> Tensor:
-    return _relative_entropy(*reversed(_log_softmaxes(student, teacher)))
-
-
-def _jsd(student: Tensor, teacher: Tensor) -> Tensor:
-    s, t = _log_softmaxes(student, teacher)
-    m = torch.logaddexp(s, t) - math.log(2)
-    return (_relative_entropy(t, m) + _relative_entropy(s, m)) / 2
-
-
-def _log_probs(logits: Tensor, tokens: Tensor, temperature: float = 1.0) -> Tensor:
-    return (logits.float() / temperature).log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
-
-
-def _causal(logits: Tensor, labels: Tensor) -> Tensor:
-    """As transformers does it."""
-    following = F.pad(labels, (0, 1), value=-100)[..., 1:]
-    return F.cross_entropy(logits.float().flatten(0, -2), following.flatten())
-
-
-_IN_TORCH: dict[str, Function] = {
-    "kl_div_with_logits": _kl,
-    "jsd_with_logits": _jsd,
-    "token_log_probs": _log_probs,
-    "causal_lm_loss": _causal,
-}
-
-
 @dataclass
 class OnLogits(Workload):
     op: str
@@ -117,7 +75,7 @@ class OnLogits(Workload):
     group, least_calls = "language", 10
 
     def __post_init__(self) -> None:
-        self.ours, self.in_torch = getattr(cl, self.op), _IN_TORCH[self.op]
+        self.ours, self.in_torch = getattr(cl, self.op), twins.of(self.op)
 
     @property
     def name(self) -> str:

@@ -10,27 +10,9 @@ from torch import Tensor
 
 import cupy_losses as cl
 
-from .workload import BF16, FP32, Function, Workload, label
+from . import twins
+from .workload import BF16, FP32, Workload, label
 
-F = torch.nn.functional
-
-
-def _cosine_hinge(query: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
-    if negative.ndim == 3:
-        hardest = F.cosine_similarity(query[:, None], negative, 2).amax(1)
-    else:
-        hardest = F.cosine_similarity(query, negative)
-    return (0.2 - F.cosine_similarity(query, positive) + hardest).clamp_min(0).mean()
-
-
-def _info_nce(query: Tensor, keys: Tensor, symmetric: bool = False) -> Tensor:
-    logits = 20 * F.normalize(query) @ F.normalize(keys).T
-    labels = torch.arange(len(query), device=query.device)
-    loss = F.cross_entropy(logits, labels)
-    return (loss + F.cross_entropy(logits[:, : len(query)].T, labels)) / 2 if symmetric else loss
-
-
-_IN_TORCH: dict[str, Function] = {"cosine_hinge_loss": _cosine_hinge, "info_nce_loss": _info_nce}
 _WITH_TARGET = ("margin_ranking_loss", "cosine_embedding_loss")
 
 
@@ -45,10 +27,7 @@ class Ranking(Workload):
     group = "ranking"
 
     def __post_init__(self) -> None:
-        self.ours, self.in_torch = (
-            getattr(cl, self.op),
-            _IN_TORCH.get(self.op) or getattr(F, self.op),
-        )
+        self.ours, self.in_torch = getattr(cl, self.op), twins.of(self.op)
         self.differentiated = len(self.shapes)
 
     @property

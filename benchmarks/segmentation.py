@@ -11,60 +11,8 @@ from torch import Tensor
 
 import cupy_losses as cl
 
+from . import twins
 from .workload import BF16, FP32, Function, Workload, label
-
-F = torch.nn.functional
-
-
-def _sigmoid_focal(inputs: Tensor, targets: Tensor, reduction: str) -> Tensor:
-    p = inputs.sigmoid()
-    entropy = F.binary_cross_entropy_with_logits(inputs, targets, reduction="none")
-    missed = targets * (1 - p) + (1 - targets) * p
-    return ((0.25 * targets + 0.75 * (1 - targets)) * missed**2 * entropy).sum()
-
-
-def _focal(input: Tensor, target: Tensor) -> Tensor:
-    entropy = F.cross_entropy(input, target, reduction="none")
-    return ((1 - torch.exp(-entropy)) ** 2 * entropy).mean()
-
-
-def _dice(input: Tensor, target: Tensor, activation: str = "softmax") -> Tensor:
-    p, dims = input.float(), tuple(range(2, input.ndim))
-    if activation == "softmax":
-        classes = torch.arange(input.shape[1], device=input.device).view(-1, *[1] * len(dims))
-        p, t = p.softmax(1), (target[:, None] == classes).float()
-    else:
-        p, t = p.sigmoid(), target.float()
-    return (1 - (2 * (p * t).sum(dims) + 1e-5) / (p.sum(dims) + t.sum(dims) + 1e-5)).mean()
-
-
-def _dice_entropy(input: Tensor, target: Tensor, activation: str = "softmax") -> Tensor:
-    if activation == "softmax":
-        return _dice(input, target) + F.cross_entropy(input, target)
-    entropy = F.binary_cross_entropy_with_logits(input, target.to(input.dtype))
-    return _dice(input, target, activation) + entropy
-
-
-def _ohem(input: Tensor, target: Tensor, threshold: float = 0.7) -> Tensor:
-    """Without a wait for the host, so that it compiles as one graph. It keeps all of a tie."""
-    losses = F.cross_entropy(input, target, reduction="none").flatten()
-    last = losses.detach().topk(len(losses) // 16, sorted=False).values.min()
-    chosen = (torch.exp(-losses) < threshold) | (losses >= last)
-    return (losses * chosen).sum() / chosen.sum()
-
-
-def _upsampled(input: Tensor, target: Tensor) -> Tensor:
-    return F.cross_entropy(F.interpolate(input, target.shape[1:], mode="bilinear"), target)
-
-
-_IN_TORCH: dict[str, Function] = {
-    "sigmoid_focal_loss": _sigmoid_focal,
-    "focal_loss": _focal,
-    "dice_loss": _dice,
-    "dice_cross_entropy": _dice_entropy,
-    "ohem_cross_entropy": _ohem,
-    "upsampled_cross_entropy": _upsampled,
-}
 
 
 @dataclass
@@ -78,7 +26,7 @@ class Segmentation(Workload):
     group = "segmentation"
 
     def __post_init__(self) -> None:
-        self.ours, self.in_torch = getattr(cl, self.op), _IN_TORCH[self.op]
+        self.ours, self.in_torch = getattr(cl, self.op), twins.of(self.op)
 
     @property
     def name(self) -> str:

@@ -11,9 +11,9 @@ from cupy_losses.diagnostics import compare
 Step = Callable[[], object]
 
 
-def microseconds(*steps: Step, least_calls: int = 40) -> list[float]:
+def microseconds(*steps: Step, least_calls: int = 40, seconds: float = 0.15) -> list[float]:
     """For each step, the median of 5 batches of queued calls, so that host cost counts."""
-    return [1e6 * timing.median for timing in compare(steps, seconds=0.15, least_calls=least_calls)]
+    return [1e6 * timing.median for timing in compare(steps, seconds, least_calls)]
 
 
 def graphed(step: Step) -> Step:

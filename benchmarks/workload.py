@@ -23,7 +23,7 @@ class Workload(ABC):
     group: str
     ours: Function
     in_torch: Function
-    differentiated: int = 1  # how many of the leading inputs get a gradient
+    differentiated: int = 1  # how many of the leading inputs get a gradient; with 0, no backward
     least_calls: int = 40  # in a batch that is timed
 
     @property
