@@ -46,7 +46,13 @@ def class_axis(input: Spec, class_dim: int) -> int:
 
 
 def layout_of(
-    input: Spec, target: Spec, soft: bool, axis: int, outputs: Outputs, by_images: bool = False
+    input: Spec,
+    target: Spec,
+    soft: bool,
+    axis: int,
+    outputs: Outputs,
+    is_capped: bool = False,
+    by_images: bool = False,
 ) -> _schedules.Layout:
     """The five operands of cross_entropy.cuh, in the input's order in memory. `by_images` keeps the
     first dimension outermost, and apart."""
@@ -71,14 +77,14 @@ def layout_of(
         _schedules.Operand(slot, spec.strides[axis], ITEMSIZE[spec.dtype], spec.misalignment)
         for slot, spec in enumerate(specs[:4])
     ]
-    used = 2 if soft else 1
+    used, size = 2 if soft else 1, ITEMSIZE[input.dtype]
     return _schedules.Layout(
         input.shape[axis],
         axes,
         operands[:used],
         operands[2 : 4 if target_grad else 3],
         ITEMSIZE[outputs.result.dtype],
-        is_costly=input.dtype == "float64" and not soft,
+        is_costly=not soft and (input.dtype == "float64" or (is_capped and size == 2)),
     )
 
 

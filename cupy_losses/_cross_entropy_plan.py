@@ -48,7 +48,7 @@ class CrossEntropyPlan:
         self._is_empty = 0 in input.shape
         self._has_number = normalizer is NUMBER
 
-        layout = layout_of(input, target, soft, axis, outputs)
+        layout = layout_of(input, target, soft, axis, outputs, bool(settings.softcap))
         self.schedule = schedule = _schedules.choose(layout, device.limits)
         self.program = program = program_of(variant_of(specs, labels, soft, settings), schedule)
         # The guess outlives a change of batch size or sequence length.

@@ -70,21 +70,30 @@ class Layer(NamedTuple):
 
 
 class Chunk:
-    """The work on so many slots. Each pair of products has the one that adds second."""
+    """The work on so many slots. Each pair of products has the one that adds second.
 
-    def __init__(self, layer: Layer, rows: int) -> None:
+    With `is_direct` the slots are the rows themselves, which need neither gathering nor scattering.
+    """
+
+    def __init__(self, layer: Layer, rows: int, is_direct: bool) -> None:
         site, (input, _, _, bias, weight, _), sums = layer.site, layer.specs, layer.sums
         assert input is not None
+        assert sums[0] is not None
         assert sums[1] is not None
         (_, classes, features), dtype = layer.weights.shape, input.dtype
         acc, size = _checks.accumulator(input), ITEMSIZE[dtype]
+        logits, x = (matrix(rows, n, dtype, _pitch(n)) for n in (classes, features))
+        slopes = x._replace(dtype=acc)
+        if is_direct:
+            x, slopes = (matrix(rows, features, each) for each in (dtype, sums[0].dtype))
 
         # Its memory: the logits, the gathered rows, their upstream values and their gradient.
+        moved = 0 if is_direct else rows
         self.offsets = offsets_of(
             rows * _pitch(classes) * size,
-            rows * _pitch(features) * size,
-            rows * ITEMSIZE[acc],
-            rows * _pitch(features) * ITEMSIZE[acc],
+            moved * _pitch(features) * size,
+            moved * ITEMSIZE[acc],
+            moved * _pitch(features) * ITEMSIZE[acc],
         )
         self.new_memory = [site.allocator(dense((end,), "uint8")) for end in self.offsets[-2:]]
         self.ones = dense((rows,), dtype)
@@ -92,15 +101,12 @@ class Chunk:
         self.gather = layer.mover("gather_rows", rows, features, input.strides[-1])
         self.spread_bias = None
         if bias or not features:  # cuBLAS is not asked for an empty sum
-            self.spread_bias = layer.mover(
-                "spread_bias", rows, classes, bias.strides[0] if bias else 0
-            )
+            stride = bias.strides[0] if bias else 0
+            self.spread_bias = layer.mover("spread_bias", rows, classes, stride)
 
-        logits, x = (matrix(rows, n, dtype, _pitch(n)) for n in (classes, features))
-        self.project = SplitProduct(
-            "columns", logits, x, transposed(layer.weights), self.spread_bias is not None
-        )
-        self.to_input = SplitProduct("inner", x._replace(dtype=acc), logits, layer.weights)
+        adds = self.spread_bias is not None
+        self.project = SplitProduct("columns", logits, x, transposed(layer.weights), adds)
+        self.to_input = SplitProduct("inner", slopes, logits, layer.weights)
         self.to_weights, self.to_bias = (
             [SplitProduct(*specs, adds) for adds in (False, True)]
             for specs in (
@@ -112,7 +118,9 @@ class Chunk:
         # Cross-entropy on the slots' labels, which writes the gradient over the logits.
         view, labels = Spec((rows, classes), (_pitch(classes), 1), dtype), dense((rows,), "int32")
         settings = layer.settings._replace(reduction="none")
-        layout = entropy.layout_of(view, labels, False, 1, Outputs(dense((), acc), 0, (view, None)))
+        layout = entropy.layout_of(
+            view, labels, False, 1, Outputs(dense((), acc), 0, (view, None)), bool(settings.softcap)
+        )
         schedule = _schedules.choose_rows(layout, site.device.limits)
         variant = entropy.variant_of((view, labels, weight, None), labels, False, settings)
         kernel = site.device.kernel(entropy.program_of(variant, schedule), "cross_entropy")

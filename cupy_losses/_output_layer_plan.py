@@ -16,7 +16,7 @@ from ._schedules import ceil_div
 from .interop.blas import as_matrix, blas_for, matrix
 from .interop.op import Addresses, Array, Options, Outputs, Specs
 from .interop.site import Site
-from .interop.spec import ITEMSIZE, NUMBER, Spec, count, dense, offsets_of
+from .interop.spec import ITEMSIZE, NUMBER, Spec, count, dense, is_laid_out_like, offsets_of
 from .kernels_cu.device import Launch, Stream
 from .kernels_cu.sources import Program
 
@@ -65,7 +65,7 @@ class OutputLayerPlan:
         device, settings, dtype = site.device, Settings(*options[:-1]), input.dtype
         (classes, features), rows = weights.shape, count(target.shape)
         self._site, self._rows, self._most = site, rows, options[-1] or default_rows(weights)
-        self._rows_with_logits = rows if classes else 0
+        self._has_logits = rows * classes > 0
         self._reduced = reduced = settings.reduction != "none"
         self.one_pass: Collection[int] = _DIFFERENTIABLE if reduced else ()
         self._has_number, self._saved = normalizer is NUMBER, saved_offsets(rows)[:-1]
@@ -120,6 +120,10 @@ class OutputLayerPlan:
         self._rescalers = {i: rescaler(spec) for i, spec in enumerate(sums) if spec}
         self._new_losses = site.allocator(dense((rows,), outputs.result.dtype))
 
+        self._is_plain = is_laid_out_like(input, dense(input.shape, dtype)) and not (
+            input.misalignment or features % 8
+        )
+        self._row_bytes = [features * ITEMSIZE[spec.dtype] for spec in (input, sums[0]) if spec]
         in_place = as_matrix(weights)
         self._copy = None if in_place else dense(weights.shape, dtype)
         weights = in_place or matrix(classes, features, dtype)
@@ -133,7 +137,7 @@ class OutputLayerPlan:
         inputs: Addresses,
         weights_array: Array,
         saved: int,
-        kept: int,
+        kept: int | None,
         losses: int,
         sums: Addresses,
         upstream: int = 0,
@@ -144,10 +148,12 @@ class OutputLayerPlan:
         (x, weights, _, bias, weight, _), site = inputs, self._site
         to_input, to_weights, _, to_bias = sums[:4]
         header, _, rows, labels = (saved + offset for offset in self._saved)
-        sizes = chunk_sizes(kept, self._rows, self._most)
-        largest = self._chunk(sizes[0])
+        # Where nothing is kept, an ignored row writes the zeros.
+        sizes = chunk_sizes(self._rows if kept is None else max(kept, 1), self._rows, self._most)
+        is_direct = self._is_plain and kept == self._rows
+        largest = self._chunk(sizes[0], is_direct)
         made = [largest.new_memory[bool(to_input)]()]
-        logits, gathered, shares, slopes, _ = (
+        logits, chunk_x, shares, slopes, _ = (
             site.backend.address(made[0]) + offset for offset in largest.offsets
         )
         if self._copy:
@@ -155,22 +161,32 @@ class OutputLayerPlan:
             weights = site.backend.address(made[-1])
         if to_bias:
             made.append(site.filled(largest.ones, 1.0))
-        blas, first = blas_for(site, stream), 0
+        blas, first, stride = blas_for(site, stream), 0, upstream_stride if is_direct else 1
         for number, size in enumerate(sizes, 1):
-            chunk, slots = self._chunk(size), (rows + 4 * first, labels + 4 * first)
-            chunk.gather(stream, size, *slots, x, gathered, upstream, upstream_stride, shares)
+            chunk, slots = self._chunk(size, is_direct), (rows + 4 * first, labels + 4 * first)
+            if is_direct:
+                chunk_x, slopes = (
+                    x + first * self._row_bytes[0],
+                    to_input + first * self._row_bytes[1],
+                )
+                shares = upstream + first * stride * self._size
+            else:
+                chunk.gather(stream, size, *slots, x, chunk_x, upstream, upstream_stride, shares)
             if chunk.spread_bias:
                 chunk.spread_bias(stream, size, 0, 0, bias, logits, 0, 0, 0)
-            chunk.project(blas, logits, gathered, weights)
+            chunk.project(blas, logits, chunk_x, weights)
             given = logits, slots[1], weight, header, logits if any(sums) else 0, 0, 1.0
             launch = chunk.entropy.one_pass if any(sums) else chunk.entropy.loss_only
-            launch(stream, *given, losses + first * self._size, 0, upstream and shares, 1, 0, 0)
-            if to_input:  # the last chunk also clears the rows that were skipped
+            launch(
+                stream, *given, losses + first * self._size, 0, upstream and shares, stride, 0, 0
+            )
+            if to_input:
                 chunk.to_input(blas, slopes, logits, weights)
+            if to_input and not is_direct:  # the last chunk also clears the rows that were skipped
                 scattered = size if number < len(sizes) else self._rows - first
                 self._scatter(stream, scattered, *slots, slopes, to_input, 0, 0, 0)
             if to_weights:
-                chunk.to_weights[first > 0](blas, to_weights, logits, gathered)
+                chunk.to_weights[first > 0](blas, to_weights, logits, chunk_x)
             if to_bias:
                 chunk.to_bias[first > 0](blas, to_bias, site.backend.address(made[-1]), logits)
             first += size
@@ -196,15 +212,14 @@ class OutputLayerPlan:
             stream, capturing, target, weight, normalizer, denominator, scratch, header
         )
         self._list(stream, target, weight, header, factor, *slots, box.kept_address if box else 0)
-        kept, made = self._rows_with_logits, []
+        kept, made = None, []
         if box:
             box.record(stream)
             box.wait()
             owner = self._site.backend.owner(arrays[2])
-            # Where nothing is kept, an ignored row writes the zeros.
-            kept = _kept[id(owner)] = min(max(box.mail.kept, 1), kept)
+            kept = _kept[id(owner)] = box.mail.kept
             weakref.finalize(owner, _kept.pop, id(owner))
-        if kept:
+        if self._has_logits:
             made = self._run_chunks(stream, inputs, arrays[0][1], saved, kept, scratch, gradients)
         self._collect(stream, *slots, scratch, header, result)
         return made
@@ -224,8 +239,8 @@ class OutputLayerPlan:
         backend, made = self._site.backend, []
         to, sums = gradients[: len(inputs)], list(gradients[len(inputs) :])
         wanted = [index for index in _DIFFERENTIABLE if to[index]]
-        kept = _kept.get(id(backend.owner(arrays[3])), self._rows_with_logits)
-        if kept and wanted and not any(sums):
+        kept = _kept.get(id(backend.owner(arrays[3])))
+        if self._has_logits and wanted and not any(sums):
             for index in wanted:
                 sums[index] = to[index]
                 if new := self._new_sums[index]:
@@ -238,5 +253,7 @@ class OutputLayerPlan:
             )
         factor, by = saved + self._saved[1], upstream if self._reduced else 0
         for index in wanted:
-            self._rescalers[index](stream, sums[index] if kept else 0, to[index], factor, by)
+            self._rescalers[index](
+                stream, sums[index] if self._has_logits else 0, to[index], factor, by
+            )
         return made

@@ -1,7 +1,7 @@
 """Chooses how threads are laid over positions and classes. The tables were tuned on an H100.
 
-A schedule's compile-time settings depend on types, options and the class count, never on the
-number of positions.
+A schedule's compile-time settings depend on types, options and the class count, not on the number
+of positions. That only decides between two schedules, for hundreds of classes that lie in planes.
 """
 
 from __future__ import annotations
@@ -75,13 +75,21 @@ def choose(layout: Layout, limits: DeviceLimits, has_rows: bool = True) -> Sched
         if axis.size > 1
     )
     if not classes_innermost:
+        # A thread for each pixel would leave the device idle, or most of each sector unused. Rows
+        # with a stride waste sectors too, but in L2, where neighbouring rows find the rest.
+        is_narrow = abs(gradient.class_stride) * gradient.itemsize <= _PIECE
+        is_few = layout.positions < 8 * limits.multiprocessors
+        if has_rows and layout.classes >= 256 and (is_few or is_narrow):
+            return choose_rows(layout, limits)
         return _choose_pixels(layout, limits)
     # Rows of a multiple of 32 bytes need no tile, and would meet in its banks of shared memory.
     is_short = layout.classes * layout.element_bytes <= min(1536, limits.shared_per_block // 16)
     suits_rows = has_rows and not layout.classes * layout.reads[0].itemsize % 32
     if is_short and not suits_rows and _has_no_gaps(layout):
         return _choose_tiles(layout, limits)
-    return choose_rows(layout, limits) if has_rows else _choose_pixels(layout, limits)
+    if suits_rows or (has_rows and layout.classes > 8):
+        return choose_rows(layout, limits)
+    return _choose_pixels(layout, limits)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -167,8 +175,10 @@ def _choose_costly_rows(layout: Layout, limits: DeviceLimits) -> Schedule | None
     threads = min(group, 256, limits.max_threads_per_block)
     if group <= 32 or (group > threads and limits.max_cluster < 8):
         return None
-    is_lean = layout.accumulator_bytes == 4 and _rows_are_aligned(layout)
-    return rows(layout, limits, threads, min(group, 8 * threads), *(4, 80) if is_lean else (2, 64))
+    held, registers = (2, 64) if layout.heavy else (4, 64)
+    if layout.heavy and layout.accumulator_bytes == 4 and _rows_are_aligned(layout):
+        held, registers = 4, 80
+    return rows(layout, limits, threads, min(group, 8 * threads), held, registers)
 
 
 def choose_rows_at_once(layout: Layout, limits: DeviceLimits) -> Schedule:

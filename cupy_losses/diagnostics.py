@@ -64,6 +64,8 @@ def _synchronize() -> None:
 
 
 def _batch(function: Callable[[], object], calls: int) -> float:
+    for _ in range(calls // 5):  # after another function, the host's caches are cold
+        function()
     _synchronize()
     start = time.perf_counter()
     for _ in range(calls):

@@ -86,7 +86,9 @@ class _Plan(TwoPassPlan):
         self._reduced, self._deferred = settings.reduction != "none", settings.check == "deferred"
         self._has_number = normalizer is NUMBER
 
-        layout = entropy.layout_of(shard, target, False, len(target.shape), outputs)
+        layout = entropy.layout_of(
+            shard, target, False, len(target.shape), outputs, bool(settings.softcap)
+        )
         schedule = _schedules.choose_rows(layout, device.limits)
         program = entropy.program_of(entropy.variant_of(specs, target, False, settings), schedule)
         program = program._replace(file="vocab_parallel.cu")

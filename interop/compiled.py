@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 from .autograd import check_differentiable, one_or_several, refuse_second_derivative, wanted_inputs
-from .op import OPS, Array, Call, Outputs
+from .op import OPS, Array, Call, Op, Options, Outputs
 from .prepare import check_not_an_array, prepare
 from .rescaling import lend
-from .spec import Spec
+from .spec import NUMBER, Spec
 from .torch_backend import TORCH, spec_of
 
 _library = torch.library.Library("cupy_losses", "DEF")
@@ -41,42 +41,57 @@ _REVISION = 2
 def apply(call: Call) -> Array:
     """Traced by Dynamo. The op's name and options travel as one constant string."""
     op, inputs, options, _ = call
-    tensors, given = [], []
+    tensors, given, constants = [], [], []
     for index, value in enumerate(inputs):
         if isinstance(value, Tensor):
             tensors.append(value)
         elif isinstance(value, float | torch.SymFloat) and op.inputs[index] in op.numbers:
-            # As a tensor, a number can change without another compilation.
+            if has_static_value(value):
+                constants.append((index, guard_scalar(value)))
+                continue
+            # As a tensor, a number that has changed once needs no further compilation.
             tensors.append(tensors[0].new_ones((), dtype=torch.float64) * inputs[index])
         else:
             check_not_an_array(op, index, type(value), Tensor)
             continue
         given.append(index)
     options = tuple(guard_scalar(v) if isinstance(v, int | float) else v for v in options)
-    text = _encode(op.name + op.identity, tuple(given), op.check(options), _REVISION)
+    text = _encode(op.name + op.identity, tuple(given), op.check(options), _REVISION, *constants)
     return one_or_several(operators.call(text, tensors))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _encode(*parts: object) -> str:
-    return repr(parts)
+def _encode(name: str, given: object, options: object, revision: int, *constants: Any) -> str:
+    return repr((name, given, options, revision, *((i, value.hex()) for i, value in constants)))
 
 
-_parse = lru_cache(maxsize=1024)(ast.literal_eval)
+@lru_cache(maxsize=1024)
+def _parse(text: str) -> tuple[Op, tuple[int, ...], Options, tuple[Any, ...]]:
+    """The last are the inputs without the tensors."""
+    name, given, options, _, *constants = ast.literal_eval(text)
+    numbers = {index: float.fromhex(digits) for index, digits in constants}
+    return OPS[name], given, options, tuple(map(numbers.get, range(len(OPS[name].inputs))))
 
 
 def _decode(text: str, tensors: Sequence[Tensor]) -> tuple[Call, tuple[int, ...]]:
     """The call, and which input each tensor is."""
-    name, given, options, _ = _parse(text)
-    inputs: list[Tensor | None] = [None] * len(OPS[name].inputs)
+    op, given, options, template = _parse(text)
+    inputs = list(template)
     for index, tensor in zip(given, tensors, strict=True):
         inputs[index] = tensor
-    return (OPS[name], tuple(inputs), options, False), given
+    return (op, tuple(inputs), options, False), given
 
 
 def _describe(call: Call) -> Outputs:
     op, inputs, options, _ = call
-    specs = [None if t is None else spec_of(t.shape, t.stride(), t.dtype) for t in inputs]
+    specs = [
+        spec_of(t.shape, t.stride(), t.dtype)
+        if isinstance(t, Tensor)
+        else None
+        if t is None
+        else NUMBER
+        for t in inputs
+    ]
     return op.describe(tuple(specs), options)
 
 

@@ -13,11 +13,16 @@ using ClassSums = Math::ClassSums<kHeld>;
 
 template <class T> DEVICE void copy_in(const T* from, T* tile, int count) {
   constexpr int kWidth = 16 / sizeof(T);
-  const int packs = Pack<T, kWidth>::is_aligned(from) ? count / kWidth : 0;
+  using Wide = Pack<T, kWidth>;
+  const int packs = count / kWidth;
+  if (Wide::is_aligned(from)) {
 #pragma unroll 4
-  for (int i = threadIdx.x; i < packs; i += kThreads) start_copy(tile + i * kWidth, from + i * kWidth);
+    for (int i = threadIdx.x; i < packs; i += kThreads) start_copy(tile + i * kWidth, from + i * kWidth);
+  } else {
 #pragma unroll 4
-  for (int i = packs * kWidth + threadIdx.x; i < count; i += kThreads) tile[i] = from[i];
+    for (int i = threadIdx.x; i < packs; i += kThreads) reinterpret_cast<Wide*>(tile)[i] = Wide::gather(from + i * kWidth, 1);
+  }
+  if (const int i = packs * kWidth + threadIdx.x; i < count) tile[i] = from[i];
 }
 
 template <class T> DEVICE void copy_out(const T* tile, T* to, int count) {

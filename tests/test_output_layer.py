@@ -63,6 +63,21 @@ def test_an_odd_vocabulary(backend, classes, layout):
     check_op(backend, *OPS, args, (0, 1, 3), chunk_rows=17)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, BF16, F16], ids=str)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_rows_that_are_used_where_they_lie(backend, reduction, dtype):
+    """With nothing ignored and whole 16-byte pieces, no row is gathered."""
+    args, tolerance = layer(features=8, dtype=dtype, ignored=0), 3 * reference.TOLERANCE[dtype]
+    check_op(backend, *OPS, args, (0, 1), tolerance, reduction=reduction, chunk_rows=17)
+    _, pullback = backend.vjp(OPS[0], backend.arrays(*args), reduction="none", chunk_rows=17)
+    [gradient] = pullback(backend.array(torch.ones(1).expand(40)))
+    assert_close(
+        backend.tensor(gradient),
+        reference.differentiate(OPS[1], args, reduction="sum")[1][0],
+        tolerance,
+    )
+
+
 def test_normalizer_and_ignore_index(backend):
     x, matrix, labels = layer(ignored=0)
     for normalizer in (5, torch.tensor(5)):
