@@ -9,10 +9,13 @@ CUPY := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13))
 # The torch on PyPI is built for CUDA 13.
 TORCH := torch==2.13.0 $(if $(filter 12,$(CUDA)),--extra-index-url https://download.pytorch.org/whl/cu126)
 
-.PHONY: demo test lint sanitize sanitize-gpu
+.PHONY: demo notebooks test lint sanitize sanitize-gpu
 
 demo: $(VENV)/has-package
 	$(RUN) cupy_losses
+
+notebooks: $(VENV)/has-notebooks
+	$(RUN) jupyterlab notebooks/1_quick_start.ipynb --ServerApp.root_dir=. $(ARGS)
 
 test: $(VENV)/has-tools
 	$(RUN) pytest --numprocesses auto --maxprocesses 8 $(ARGS)
@@ -46,4 +49,8 @@ $(VENV)/has-package: pyproject.toml
 
 $(VENV)/has-tools: $(VENV)/has-package
 	$(RUN) pip install --quiet --editable ".[test,lint$(CUPY:%=$(COMMA)%)]" $(TORCH)
+	touch $@
+
+$(VENV)/has-notebooks: $(VENV)/has-package
+	$(RUN) pip install --quiet --editable ".[notebooks$(CUPY:%=$(COMMA)%)]" $(TORCH)
 	touch $@

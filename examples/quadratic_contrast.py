@@ -9,23 +9,21 @@ import torch
 
 import cupy_losses as cl
 
-QUADRATIC = cl.Kernel(
-    """
-    __global__ void contrast(const float* x, float* out, int channels, int height, int width) {
-      const int column = blockIdx.x * blockDim.x + threadIdx.x;
-      const int row = blockIdx.y * blockDim.y + threadIdx.y;
-      if (column >= width || row >= height) return;
-      const size_t pixels = size_t(height) * width, p = size_t(row) * width + column;
-      double sum = 0;
-      for (int c = 0; c < channels; ++c) {
-        const float* plane = x + (size_t(blockIdx.z) * channels + c) * pixels;
-        for (size_t q = 0; q < pixels; ++q) sum += (plane[p] - plane[q]) * (plane[p] - plane[q]);
-      }
-      out[blockIdx.z * pixels + p] = sum;
-    }
-    """,
-    "contrast",
-)
+SOURCE = """
+__global__ void contrast(const float* x, float* out, int channels, int height, int width) {
+  const int column = blockIdx.x * blockDim.x + threadIdx.x;
+  const int row = blockIdx.y * blockDim.y + threadIdx.y;
+  if (column >= width || row >= height) return;
+  const size_t pixels = size_t(height) * width, p = size_t(row) * width + column;
+  double sum = 0;
+  for (int c = 0; c < channels; ++c) {
+    const float* plane = x + (size_t(blockIdx.z) * channels + c) * pixels;
+    for (size_t q = 0; q < pixels; ++q) sum += (plane[p] - plane[q]) * (plane[p] - plane[q]);
+  }
+  out[blockIdx.z * pixels + p] = sum;
+}
+"""
+QUADRATIC = cl.Kernel(SOURCE, "contrast")
 
 
 def quadratic_contrast(x: torch.Tensor, side: int = 16) -> torch.Tensor:
