@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cache, partial
 from math import gcd, nan
 from typing import NamedTuple
@@ -12,11 +11,11 @@ from ._formula import Formula
 from ._formula_plan import first_gradient_plan
 from ._positions import Axis, axes_of, encode
 from ._schedules import ceil_div, power_of_two, resident_blocks
-from .interop.op import Addresses, Array, Options, Outputs, Specs, TwoPassPlan
+from .interop.op import Array, Backward, Forward, Options, Outputs, Specs, TwoPassPlan
 from .interop.site import Site
 from .interop.spec import ITEMSIZE, NUMBER, Spec, count, dense, memory_order, offsets_of
 from .kernels_cu.arguments import Value
-from .kernels_cu.device import Device, Launch, Stream
+from .kernels_cu.device import Device, Launch
 from .kernels_cu.sources import Program
 
 _THREADS = 256
@@ -179,49 +178,28 @@ class ContrastPlan(TwoPassPlan):
             variables = planes, dense((images, 1, pixels), acc), centres, NUMBER
             self._by_planes = cache(partial(first_gradient_plan, site, _PLANE, variables, x.dtype))
 
-    def forward(
-        self,
-        stream: Stream,
-        capturing: bool,
-        inputs: Addresses,
-        result: int,
-        saved: int,
-        scratch: int,
-        gradients: Addresses,
-        assumed: float,
-        arrays: tuple[Sequence[Array], Array, Array],
-    ) -> None:
+    def forward(self, call: Forward) -> None:
         if self._is_empty:
-            self._site.backend.fill(arrays[1], self._of_nothing)
-            self._site.backend.fill(arrays[2], 0)
+            self._site.backend.fill(call.result_array, self._of_nothing)
+            self._site.backend.fill(call.state, 0)
             return
-        partials = scratch + self._forward.partials
+        values = *call.inputs, call.saved, call.scratch, call.scratch + self._forward.partials
         for launch in self._forward.each:
-            launch(stream, inputs[0], saved, scratch, partials, result, 0, 0, 0)
+            launch(call.stream, *values, call.result, 0, 0, 0)
 
-    def backward(
-        self,
-        stream: Stream,
-        inputs: Addresses,
-        saved: int,
-        gradients: Addresses,
-        assumed: float,
-        upstream: int,
-        upstream_stride: int,
-        hint: int,
-        arrays: object,
-    ) -> list[Array]:
-        if self._is_empty or not gradients[0]:
+    def backward(self, call: Backward) -> list[Array]:
+        (x,), (to,), upstream = call.inputs, call.gradients, call.upstream
+        if self._is_empty or not to:
             return []
         made = self._new_scratch()
         scratch = self._site.backend.address(made)
-        if self._by_planes and upstream_stride and not upstream % 16:
-            variables, to = (inputs[0], upstream, saved, self._pixels), (gradients[0], 0, 0, 0)
-            self._by_planes().forward(
-                stream, False, variables, scratch, 0, 0, to, self._scale, None
-            )
+        if self._by_planes and call.upstream_stride and not upstream % 16:
+            variables = x, upstream, call.saved, self._pixels
+            inner = Forward(call.stream, variables, scratch, (to, 0, 0, 0), self._scale)
+            self._by_planes().forward(inner)
             return [made]
-        values = (inputs[0], saved, scratch, scratch + self._backward.partials, gradients[0])
+        partials, pulls = scratch + self._backward.partials, scratch + self._backward.end
+        values = x, call.saved, scratch, partials, to, pulls, upstream, call.upstream_stride
         for launch in self._backward.each:
-            launch(stream, *values, scratch + self._backward.end, upstream, upstream_stride)
+            launch(call.stream, *values)
         return [made]

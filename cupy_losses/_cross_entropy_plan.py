@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable
+from math import isnan
 
 from . import _schedules
 from ._cross_entropy_kernel import (
@@ -17,10 +18,9 @@ from ._cross_entropy_kernel import (
 )
 from ._grid import Grid, total_launcher
 from ._labels import NO_LABELS, LabelCheck, label_rule
-from .interop.op import Addresses, Options, Outputs, Specs
+from .interop.op import Backward, Forward, Options, Outputs, Specs
 from .interop.site import Site
-from .interop.spec import FLOATS, ITEMSIZE, NUMBER
-from .kernels_cu.device import Stream
+from .interop.spec import FLOATS, ITEMSIZE
 
 # From this many classes on, forward saves four values a position, which spares backward a
 # reduction. For fewer, recomputing them costs less than their traffic.
@@ -46,7 +46,6 @@ class CrossEntropyPlan:
         weight_stride = weight.strides[0] if weight else 0
         self._reduced = reduced = settings.reduction != "none"
         self._is_empty = 0 in input.shape
-        self._has_number = normalizer is NUMBER
 
         layout = layout_of(input, target, soft, axis, outputs, bool(settings.softcap))
         self.schedule = schedule = _schedules.choose(layout, device.limits)
@@ -83,65 +82,33 @@ class CrossEntropyPlan:
             self._total = total_launcher(device, program, grid.blocks)
         self.scratch_bytes = max(self._check.scratch_bytes, 8 * grid.blocks if reduced else 0)
 
-    def forward(
-        self,
-        stream: Stream,
-        capturing: bool,
-        inputs: Addresses,
-        result: int,
-        saved: int,
-        scratch: int,
-        gradients: Addresses,
-        assumed: float,
-        arrays: object,
-    ) -> None:
-        x, target, weight, normalizer = inputs
-        x_grad, target_grad, _, _ = gradients
+    def forward(self, call: Forward) -> None:
+        stream, result, saved, scratch = call.stream, call.result, call.saved, call.scratch
+        x, target, weight, normalizer = call.inputs
+        x_grad, target_grad, _, _ = call.gradients
         target, denominator = target + self._shift, self._denominator
-        if self._has_number:
-            normalizer, denominator = 0, normalizer
         box = self._check.start(
-            stream, capturing, target, weight, normalizer, denominator, scratch, saved
+            stream, call.capturing, target, weight, normalizer, denominator, scratch, saved
         )
         launch = self._grid.one_pass if x_grad or target_grad else self._grid.loss_only
         losses, total = (scratch, 0 if self._total else result) if self._reduced else (result, 0)
         addresses = (x, target, weight, saved, x_grad, target_grad)
-        launch(stream, *addresses, assumed, losses, total, 0, 0, 0, 0)
+        launch(stream, *addresses, call.assumed, losses, total, 0, 0, 0, 0)
         if self._total:
             self._total(stream, scratch, saved, result)
         if box:
             box.wait()
 
-    def write_gradient(
-        self,
-        stream: Stream,
-        inputs: Addresses,
-        saved: int,
-        scratch: int,
-        to: int,
-        assumed: float,
-        shares: int,
-    ) -> None:
+    def write_gradient(self, call: Forward, shares: int) -> None:
         """Forward's main kernel once more, for the gradient of labels that have been checked."""
-        self._grid.one_pass(stream, *inputs[:3], saved, to, 0, assumed, scratch, 0, 0, 0, 0, shares)
+        addresses = *call.inputs[:3], call.saved, call.gradients[0], 0
+        self._grid.one_pass(call.stream, *addresses, call.assumed, call.scratch, 0, 0, 0, 0, shares)
 
-    def backward(
-        self,
-        stream: Stream,
-        inputs: Addresses,
-        saved: int,
-        gradients: Addresses,
-        assumed: float,
-        upstream: int,
-        upstream_stride: int,
-        hint: int,
-        arrays: object,
-        shares: int = 0,
-    ) -> None:
-        x, target, weight, _ = inputs
-        x_grad, target_grad, _, _ = gradients
+    def backward(self, call: Backward, shares: int = 0) -> None:
+        x, target, weight, _ = call.inputs
+        x_grad, target_grad, _, _ = call.gradients
         if self._is_empty or not (x_grad or target_grad):
             return
-        launch = self._grid.verify if assumed == assumed else self._grid.backward  # NaN: no guess
-        addresses = (x, target + self._shift, weight, saved, x_grad, target_grad)
-        launch(stream, *addresses, assumed, 0, 0, upstream, upstream_stride, hint, shares)
+        launch = self._grid.backward if isnan(call.assumed) else self._grid.verify
+        addresses = (x, target + self._shift, weight, call.saved, x_grad, target_grad)
+        launch(call.stream, *addresses, call.assumed, 0, 0, *call.upstream_fields, shares)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable
 from functools import cache, partial
 from math import inf, isnan
 from typing import NamedTuple
@@ -14,10 +14,10 @@ from ._label_maps import label_map
 from ._labels import NO_LABELS, LabelCheck, label_rule
 from ._schedules import ceil_div
 from ._sums import Sum
-from .interop.op import Addresses, Array, Options, Outputs, Specs
+from .interop.op import Array, Backward, Forward, Options, Outputs, Specs
 from .interop.site import Site
 from .interop.spec import FLOATS, ITEMSIZE, Spec, count, dense, offsets_of
-from .kernels_cu.device import Launch, Stream
+from .kernels_cu.device import Launch
 from .kernels_cu.sources import Program
 
 _WAVES = 2  # of forward's blocks, each of which ends by handing in a sum for each class
@@ -172,57 +172,40 @@ class DicePlan:
         self._new_slopes = site.allocator(dense((end - self._saved_slopes,), "uint8"))
         self._is_empty = not count(input.shape)
 
-    def forward(
-        self,
-        stream: Stream,
-        capturing: bool,
-        inputs: Addresses,
-        result: int,
-        saved: int,
-        scratch: int,
-        gradients: Addresses,
-        assumed: float,
-        arrays: tuple[Sequence[Array], Array, Array],
-    ) -> list[Array]:
+    def forward(self, call: Forward) -> list[Array]:
+        stream, inputs, saved = call.stream, call.inputs, call.saved
         (_, target, weight), sums, made = inputs, saved + self._sums, [self._new_rows()]
         rows, weighs = self._site.backend.address(made[0]), weight if self._weighs_labels else 0
         box = self._check.start(
-            stream, capturing, target, weighs, 0, self._denominator, scratch, saved
+            stream, call.capturing, target, weighs, 0, self._denominator, call.scratch, saved
         )
         self._tally(stream, *inputs, saved, 0, 0, 1.0, 0, 0, 0, 0, 0, rows)
         made += self._add_rows(stream, rows, sums)
         if self._group is not None:  # before a bad label raises, or the others would wait for ever
-            self._site.backend.all_reduce(arrays[2][self._sums : self._sums_end], self._group)
+            self._site.backend.all_reduce(call.state[self._sums : self._sums_end], self._group)
         slopes = saved + self._saved_slopes
-        self._result(stream, sums, weight, result, 0, 0, saved, slopes)
-        if to := gradients[0]:
+        self._result(stream, sums, weight, call.result, 0, 0, saved, slopes)
+        if to := call.gradients[0]:
             self._differentiate().launch(
-                stream, *inputs, saved, to, 0, assumed, 0, 0, 0, 0, 0, slopes
+                stream, *inputs, saved, to, 0, call.assumed, 0, 0, 0, 0, 0, slopes
             )
         if box:
             box.wait()
         return made
 
-    def backward(
-        self,
-        stream: Stream,
-        inputs: Addresses,
-        saved: int,
-        gradients: Addresses,
-        assumed: float,
-        upstream: int,
-        upstream_stride: int,
-        hint: int,
-        arrays: object,
-    ) -> list[Array]:
-        if self._is_empty or not gradients[0]:
+    def backward(self, call: Backward) -> list[Array]:
+        saved, assumed, upstream = call.saved, call.assumed, call.upstream
+        if self._is_empty or not call.gradients[0]:
             return []
         main, slopes, made = self._differentiate(), saved + self._saved_slopes, []
         launch = main.launch if isnan(assumed) else main.verify
         if not self.one_pass:  # the upstream gradient goes into the slopes
             made.append(self._new_slopes())
             slopes, sums = self._site.backend.address(made[0]), saved + self._sums
-            self._slopes(stream, sums, inputs[2], 0, upstream, upstream_stride, 0, slopes)
+            self._slopes(
+                call.stream, sums, call.inputs[2], 0, upstream, call.upstream_stride, 0, slopes
+            )
             upstream, assumed = 0, 1.0
-        launch(stream, *inputs, saved, gradients[0], 0, assumed, 0, 0, upstream, 0, hint, slopes)
+        addresses = *call.inputs, saved, call.gradients[0], 0
+        launch(call.stream, *addresses, assumed, 0, 0, upstream, 0, call.hint, slopes)
         return made

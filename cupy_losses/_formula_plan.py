@@ -13,11 +13,10 @@ from ._grid import Grid, total_launcher
 from ._positions import Axis, axes_of, encode
 from ._schedules import Layout, Operand, Schedule
 from ._sums import Sum
-from .interop.op import Addresses, Array, Op, Options, Outputs, Specs
+from .interop.op import Array, Backward, Forward, Op, Options, Outputs, Specs
 from .interop.site import Site
 from .interop.spec import ITEMSIZE, NUMBER, Spec, broadcast_to, count, dense, is_laid_out_like
 from .kernels_cu.arguments import Value
-from .kernels_cu.device import Stream
 from .kernels_cu.limits import DeviceLimits
 from .kernels_cu.sources import C_TYPES, Program
 
@@ -199,53 +198,33 @@ class FormulaPlan:
             each = (*formula.positions(shape), 1) if formula.has_rows else shape
             self._sum_weights = Sum(site, broadcast_to(weights, each), dense((), accumulator))
 
-    def forward(
-        self,
-        stream: Stream,
-        capturing: bool,
-        inputs: Addresses,
-        result: int,
-        saved: int,
-        scratch: int,
-        gradients: Addresses,
-        assumed: float,
-        arrays: object,
-    ) -> list[Array] | None:
+    def forward(self, call: Forward) -> list[Array] | None:
+        stream, inputs, result, scratch = call.stream, call.inputs, call.result, call.scratch
         made, denominator = None, 0
         if self._weights is not None:
-            made, denominator = self._sum_weights(stream, inputs[self._weights], saved), saved
-        launch = self._grid.one_pass if any(gradients) else self._grid.loss_only
+            denominator = call.saved
+            made = self._sum_weights(stream, inputs[self._weights], denominator)
+        launch = self._grid.one_pass if any(call.gradients) else self._grid.loss_only
         losses, total = (scratch, 0 if self._total else result) if self._reduced else (result, 0)
-        launch(stream, *inputs, *gradients, assumed, denominator, losses, total, 0, 0, 0)
+        launch(stream, *inputs, *call.gradients, call.assumed, denominator, losses, total, 0, 0, 0)
         if self._total:
             self._total(stream, scratch, denominator, result)
         return made
 
-    def backward(
-        self,
-        stream: Stream,
-        inputs: Addresses,
-        saved: int,
-        gradients: Addresses,
-        assumed: float,
-        upstream: int,
-        upstream_stride: int,
-        hint: int,
-        arrays: object,
-    ) -> list[Array]:
+    def backward(self, call: Backward) -> list[Array]:
+        gradients = call.gradients
         made, to = [], list(gradients)
         summed = [index for index in self._summers if gradients[index]]
         for index in summed:
             made.append(self._summers[index][0]())
             to[index] = self._site.backend.address(made[-1])
-        if any(to) and upstream:  # an empty array has no address
-            launch = self._grid.backward if isnan(assumed) else self._grid.verify
-            denominator = 0 if self._weights is None else saved
-            launch(
-                stream, *inputs, *to, assumed, denominator, 0, 0, upstream, upstream_stride, hint
-            )
+        if any(to) and call.upstream:  # an empty array has no address
+            launch = self._grid.backward if isnan(call.assumed) else self._grid.verify
+            denominator = 0 if self._weights is None else call.saved
+            values = *call.inputs, *to, call.assumed, denominator
+            launch(call.stream, *values, 0, 0, *call.upstream_fields)
         for index in summed:
-            made += self._summers[index][1]()(stream, to[index], gradients[index])
+            made += self._summers[index][1]()(call.stream, to[index], gradients[index])
         return made
 
 

@@ -15,10 +15,10 @@ from ._schedules import ceil_div
 from ._sums import Sum
 from .classification import CROSS_ENTROPY
 from .interop.blas import Product, blas_for, matrix, transposed
-from .interop.op import Addresses, Array, Options, Outputs, Specs, TwoPassPlan
+from .interop.op import Array, Backward, Forward, Options, Outputs, Specs, TwoPassPlan
 from .interop.site import Site
 from .interop.spec import ITEMSIZE, NUMBER, Spec, dense, offsets_of
-from .kernels_cu.device import Launch, Stream
+from .kernels_cu.device import Launch
 from .kernels_cu.sources import Program
 
 _UNIT = Formula(
@@ -130,66 +130,39 @@ class InfoNcePlan(TwoPassPlan):
         self._scale_terms = cache(partial(back, query, dense((), acc)))
         self._scale_sum = cache(partial(Sum, site, dense((rows,), acc), dense((), scale.dtype)))
 
-    def forward(
-        self,
-        stream: Stream,
-        capturing: bool,
-        inputs: Addresses,
-        result: int,
-        saved: int,
-        scratch: int,
-        gradients: Addresses,
-        assumed: float,
-        arrays: object,
-    ) -> None:
-        query, keys, scale = inputs
-        queries_at, keys_at, logits, losses, _ = (saved + offset for offset in self._saved)
+    def forward(self, call: Forward) -> None:
+        stream, scratch = call.stream, call.scratch
+        query, keys, scale = call.inputs
+        queries_at, keys_at, logits, losses, _ = (call.saved + offset for offset in self._saved)
         spare = scratch + self._spare
-        self._units[0].forward(stream, False, (query, scale), spare, 0, 0, (queries_at, 0), 1, None)
-        self._units[1].forward(stream, False, (keys, 0), spare, 0, 0, (keys_at, 0), 1, None)
+        self._units[0].forward(Forward(stream, (query, scale), spare, (queries_at, 0), 1.0))
+        self._units[1].forward(Forward(stream, (keys, 0), spare, (keys_at, 0), 1.0))
         self._multiply(blas_for(self._site, stream), logits, queries_at, keys_at)
-        values = (logits, scratch, losses, result, 0, 0, 0)
+        values = (logits, scratch, losses, call.result, 0, 0, 0)
         self._count_up(stream, *values)
         given, none = (logits, scratch, 0, 0), (0, 0, 0, 0)
         for plan, to, its_scratch in self._directions:
-            plan.forward(
-                stream, capturing, given, losses + to, spare, spare + its_scratch, none, nan, None
-            )
+            state = spare, spare + its_scratch
+            plan.forward(Forward(stream, given, losses + to, none, nan, *state, call.capturing))
         self._take_mean(stream, *values)
 
-    def backward(
-        self,
-        stream: Stream,
-        inputs: Addresses,
-        saved: int,
-        gradients: Addresses,
-        assumed: float,
-        upstream: int,
-        upstream_stride: int,
-        hint: int,
-        arrays: object,
-    ) -> list[Array]:
-        (query, keys, scale), (to_query, to_keys, to_scale) = inputs, gradients
-        queries_at, keys_at, logits, losses, _ = (saved + offset for offset in self._saved)
+    def backward(self, call: Backward) -> list[Array]:
+        stream = call.stream
+        (query, keys, scale), (to_query, to_keys, to_scale) = call.inputs, call.gradients
+        queries_at, keys_at, logits, losses, _ = (call.saved + offset for offset in self._saved)
         made = [self._new_own()]
         own = self._site.backend.address(made[0])
         slopes, factor, terms, g, _ = (own + offset for offset in self._own)
-        self._differentiate(stream, logits, 0, losses, 0, slopes, upstream, factor)
+        self._differentiate(stream, logits, 0, losses, 0, slopes, call.upstream, factor)
         blas = blas_for(self._site, stream)
         if to_query or to_scale:
             self._products[0](blas, g, slopes, keys_at)
         if to_query:
-            self._backs[0]().backward(
-                stream, (query, g, scale), 0, (to_query, 0, 0), nan, factor, 0, 0, None
-            )
+            self._backs[0]().backward(Backward(stream, (query, g, scale), (to_query, 0, 0), factor))
         if to_scale:
-            self._scale_terms().forward(
-                stream, False, (query, g, factor), terms, 0, 0, (0, 0, 0), nan, None
-            )
+            self._scale_terms().forward(Forward(stream, (query, g, factor), terms, (0, 0, 0)))
             made += self._scale_sum()(stream, terms, to_scale)
         if to_keys:
             self._products[1](blas, g, slopes, queries_at)
-            self._backs[1]().backward(
-                stream, (keys, g, 0), 0, (to_keys, 0, 0), nan, factor, 0, 0, None
-            )
+            self._backs[1]().backward(Backward(stream, (keys, g, 0), (to_keys, 0, 0), factor))
         return made

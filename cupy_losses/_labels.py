@@ -93,12 +93,17 @@ class LabelCheck:
         capturing: bool,
         labels: int,
         weight: int,
-        normalizer: int,
+        normalizer: float,
         denominator: float,
         scratch: int,
         header: int,
     ) -> Mailbox | None:
-        """Returns the mailbox to wait on, once the main kernel is queued, unless nothing waits."""
+        """Returns the mailbox to wait on, once the main kernel is queued, unless nothing waits.
+
+        `normalizer` is an address, or a float that replaces `denominator`.
+        """
+        if type(normalizer) is float:
+            normalizer, denominator = 0, normalizer
         deferred = self._deferred or capturing
         box = mailbox_for(self._device, not deferred)
         values = (labels, weight, normalizer, denominator, scratch, header, box.address, box.owner)

@@ -14,10 +14,10 @@ from ._labels import LabelCheck, label_fields, label_rule
 from ._output_layer_chunks import Chunk, Layer, chunk_sizes, default_rows
 from ._schedules import ceil_div
 from .interop.blas import as_matrix, blas_for, matrix
-from .interop.op import Addresses, Array, Options, Outputs, Specs
+from .interop.op import Addresses, Array, Backward, Forward, Options, Outputs, Specs
 from .interop.site import Site
-from .interop.spec import ITEMSIZE, NUMBER, Spec, count, dense, is_laid_out_like, offsets_of
-from .kernels_cu.device import Launch, Stream
+from .interop.spec import ITEMSIZE, Spec, count, dense, is_laid_out_like, offsets_of
+from .kernels_cu.device import Launch
 from .kernels_cu.sources import Program
 
 _INPUT, _WEIGHTS, _BIAS = _DIFFERENTIABLE = 0, 1, 3
@@ -68,7 +68,7 @@ class OutputLayerPlan:
         self._has_logits = rows * classes > 0
         self._reduced = reduced = settings.reduction != "none"
         self.one_pass: Collection[int] = _DIFFERENTIABLE if reduced else ()
-        self._has_number, self._saved = normalizer is NUMBER, saved_offsets(rows)[:-1]
+        self._saved = saved_offsets(rows)[:-1]
         self._size = ITEMSIZE[outputs.result.dtype]
 
         variant = variant_of((input, target, weight, normalizer), target, False, settings)
@@ -132,22 +132,15 @@ class OutputLayerPlan:
         self._scatter = layer.mover("scatter_rows", min(rows, self._most), features, 1)
 
     def _run_chunks(
-        self,
-        stream: Stream,
-        inputs: Addresses,
-        weights_array: Array,
-        saved: int,
-        kept: int | None,
-        losses: int,
-        sums: Addresses,
-        upstream: int = 0,
-        upstream_stride: int = 0,
+        self, call: Forward | Backward, kept: int | None, losses: int, sums: Addresses
     ) -> list[Array]:
-        """Writes the slots' losses and the wanted `sums`. Given the rows' upstream values, it
-        writes the sums alone."""
-        (x, weights, _, bias, weight, _), site = inputs, self._site
+        """Writes the wanted `sums`, and in forward the slots' losses."""
+        (x, weights, _, bias, weight, _), site, stream = call.inputs, self._site, call.stream
+        upstream, upstream_stride = 0, 0
+        if isinstance(call, Backward) and not self._reduced:
+            upstream, upstream_stride = call.upstream, call.upstream_stride
         to_input, to_weights, _, to_bias = sums[:4]
-        header, _, rows, labels = (saved + offset for offset in self._saved)
+        header, _, rows, labels = (call.saved + offset for offset in self._saved)
         # Where nothing is kept, an ignored row writes the zeros.
         sizes = chunk_sizes(self._rows if kept is None else max(kept, 1), self._rows, self._most)
         is_direct = self._is_plain and kept == self._rows
@@ -157,7 +150,7 @@ class OutputLayerPlan:
             site.backend.address(made[0]) + offset for offset in largest.offsets
         )
         if self._copy:
-            made.append(site.filled(self._copy, weights_array))
+            made.append(site.filled(self._copy, call.input_arrays[1]))
             weights = site.backend.address(made[-1])
         if to_bias:
             made.append(site.filled(largest.ones, 1.0))
@@ -192,54 +185,31 @@ class OutputLayerPlan:
             first += size
         return made
 
-    def forward(
-        self,
-        stream: Stream,
-        capturing: bool,
-        inputs: Addresses,
-        result: int,
-        saved: int,
-        scratch: int,
-        gradients: Addresses,
-        assumed: float,
-        arrays: tuple[Sequence[Array], Array, Array],
-    ) -> list[Array]:
-        (_, _, target, _, weight, normalizer), denominator = inputs, 1.0
-        if self._has_number:
-            normalizer, denominator = 0, normalizer
-        header, factor, *slots = (saved + offset for offset in self._saved)
+    def forward(self, call: Forward) -> list[Array]:
+        stream, scratch = call.stream, call.scratch
+        _, _, target, _, weight, normalizer = call.inputs
+        header, factor, *slots = (call.saved + offset for offset in self._saved)
         box = self._check.start(
-            stream, capturing, target, weight, normalizer, denominator, scratch, header
+            stream, call.capturing, target, weight, normalizer, 1.0, scratch, header
         )
         self._list(stream, target, weight, header, factor, *slots, box.kept_address if box else 0)
         kept, made = None, []
         if box:
             box.record(stream)
             box.wait()
-            owner = self._site.backend.owner(arrays[2])
+            owner = self._site.backend.owner(call.state)
             kept = _kept[id(owner)] = box.mail.kept
             weakref.finalize(owner, _kept.pop, id(owner))
         if self._has_logits:
-            made = self._run_chunks(stream, inputs, arrays[0][1], saved, kept, scratch, gradients)
-        self._collect(stream, *slots, scratch, header, result)
+            made = self._run_chunks(call, kept, scratch, call.gradients)
+        self._collect(stream, *slots, scratch, header, call.result)
         return made
 
-    def backward(
-        self,
-        stream: Stream,
-        inputs: Addresses,
-        saved: int,
-        gradients: Addresses,
-        assumed: float,
-        upstream: int,
-        upstream_stride: int,
-        hint: int,
-        arrays: tuple[Sequence[Array], Array, Sequence[Array], Array],
-    ) -> list[Array]:
-        backend, made = self._site.backend, []
-        to, sums = gradients[: len(inputs)], list(gradients[len(inputs) :])
+    def backward(self, call: Backward) -> list[Array]:
+        backend, made, inputs = self._site.backend, [], len(call.inputs)
+        to, sums = call.gradients[:inputs], list(call.gradients[inputs:])
         wanted = [index for index in _DIFFERENTIABLE if to[index]]
-        kept = _kept.get(id(backend.owner(arrays[3])))
+        kept = _kept.get(id(backend.owner(call.state)))
         if self._has_logits and wanted and not any(sums):
             for index in wanted:
                 sums[index] = to[index]
@@ -247,13 +217,9 @@ class OutputLayerPlan:
                     made.append(new())
                     sums[index] = backend.address(made[-1])
             made.append(self._new_losses())
-            per_row = () if self._reduced else (upstream, upstream_stride)
-            made += self._run_chunks(
-                stream, inputs, arrays[0][1], saved, kept, backend.address(made[-1]), sums, *per_row
-            )
-        factor, by = saved + self._saved[1], upstream if self._reduced else 0
+            made += self._run_chunks(call, kept, backend.address(made[-1]), sums)
+        factor, by = call.saved + self._saved[1], call.upstream if self._reduced else 0
         for index in wanted:
-            self._rescalers[index](
-                stream, sums[index] if self._has_logits else 0, to[index], factor, by
-            )
+            source = sums[index] if self._has_logits else 0
+            self._rescalers[index](call.stream, source, to[index], factor, by)
         return made

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,11 +13,11 @@ from ._recurrent_layer import CELLS, Layer, Settings, layer_of, saved_of
 from ._schedules import ceil_div
 from ._sums import Sum
 from .interop.blas import Product, blas_for, matrix, transposed
-from .interop.op import Addresses, Array, Options, Outputs, Specs, TwoPassPlan
+from .interop.op import Array, Backward, Forward, Options, Outputs, Specs, TwoPassPlan
 from .interop.site import Site
 from .interop.spec import ITEMSIZE, Spec, dense, offsets_of
 from .kernels_cu.arguments import Value
-from .kernels_cu.device import Launch, Stream
+from .kernels_cu.device import Launch
 from .kernels_cu.sources import Program
 
 # Up to here the directions share a call of cuBLAS. It splits only single products along their rows.
@@ -125,29 +125,21 @@ class RecurrentPlan(TwoPassPlan):
         fixed = self._staging if weight_rows else {**self._staging, "directions": 0, "batch": 0}
         return kernel.launcher(kernel.arguments.bind(fixed, _STAGING), blocks, threads)
 
-    def forward(
-        self,
-        stream: Stream,
-        capturing: bool,
-        inputs: Addresses,
-        result: Sequence[int],
-        saved: int,
-        scratch: int,
-        gradients: Addresses,
-        assumed: float,
-        arrays: object,
-    ) -> list[Array]:
-        input, *parameters, h_0, c_0, given_lengths, offsets = inputs
-        w_ih, w_hh, bias, lengths, slots, before, last_h, _ = [saved + at for at in self._saved]
-        output, h_n, c_n = (*result, 0)[:3]
-        box = self._check and self._check.start(stream, capturing, given_lengths, scratch)
+    def forward(self, call: Forward) -> list[Array]:
+        stream = call.stream
+        input, *parameters, h_0, c_0, given_lengths, offsets = call.inputs
+        w_ih, w_hh, bias, lengths, slots, before, last_h, _ = [
+            call.saved + at for at in self._saved
+        ]
+        output, h_n, c_n = (*call.result, 0)[:3]
+        box = self._check and self._check.start(stream, call.capturing, given_lengths, call.scratch)
         made = [self._new_staged()] if self._staged_rows else []
         staged = self._site.backend.address(made[0]) if made else input
         self._stage(stream, *parameters, w_ih, w_hh, bias, input, given_lengths, staged, lengths)
         blas = blas_for(self._site, stream, self._site.backend.recurrent_tf32())
         self._project(blas, slots, staged, w_ih)
         inner = (w_hh, bias, lengths, offsets, slots, before, last_h)
-        self._walks[0].run(stream, blas, scratch, *inner, output, h_0, c_0, h_n, c_n, 1, 1, 1)
+        self._walks[0].run(stream, blas, call.scratch, *inner, output, h_0, c_0, h_n, c_n, 1, 1, 1)
         if box:
             box.wait()
         return made
@@ -192,26 +184,18 @@ class RecurrentPlan(TwoPassPlan):
             self._stager("unstage", layer.width, 0),
         )
 
-    def backward(
-        self,
-        stream: Stream,
-        inputs: Addresses,
-        saved: int,
-        gradients: Addresses,
-        assumed: float,
-        upstream: Sequence[int],
-        upstream_stride: Sequence[int],
-        hint: int,
-        arrays: object,
-    ) -> list[Array]:
+    def backward(self, call: Backward) -> list[Array]:
+        stream = call.stream
         plan = self._backward
         made = [plan.new_memory()]
-        input, *_, given_lengths, offsets = inputs
-        to_input, *to_parameters, to_h_0, to_c_0, _, _ = gradients
-        w_ih, w_hh, bias, lengths, slots, before, last_h, _ = [saved + at for at in self._saved]
+        input, *_, given_lengths, offsets = call.inputs
+        to_input, *to_parameters, to_h_0, to_c_0, _, _ = call.gradients
+        w_ih, w_hh, bias, lengths, slots, before, last_h, _ = [
+            call.saved + at for at in self._saved
+        ]
         own = self._site.backend.address(made[0])
         slopes, to_ih, to_hh, to_bias, staged, scratch, _ = [own + at for at in plan.places]
-        (output, h_n, c_n), strides = (*upstream, 0)[:3], (*upstream_stride, 0)[:3]
+        (output, h_n, c_n), strides = (*call.upstream, 0)[:3], (*call.upstream_stride, 0)[:3]
         inner = (w_hh, bias, lengths, offsets, slots, before, slopes)
         blas = blas_for(self._site, stream, self._site.backend.recurrent_tf32())
         self._walks[1].run(

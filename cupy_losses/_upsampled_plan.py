@@ -9,11 +9,10 @@ from ._grid import MOST_BLOCKS, total_launcher
 from ._label_maps import label_map
 from ._labels import LabelCheck, label_rule
 from ._schedules import ceil_div, resident_blocks
-from .interop.op import Addresses, Options, Outputs, Specs, TwoPassPlan
+from .interop.op import Backward, Forward, Options, Outputs, Specs, TwoPassPlan
 from .interop.site import Site
 from .interop.spec import ITEMSIZE, Spec
 from .kernels_cu.arguments import Value
-from .kernels_cu.device import Stream
 from .kernels_cu.sources import Program
 
 _THREADS, _FORWARD_REGISTERS, _BACKWARD_REGISTERS = 128, 96, 128
@@ -104,39 +103,19 @@ class UpsampledPlan(TwoPassPlan):
         )
         self.scratch_bytes = max(self._check.scratch_bytes, 8 * blocks)
 
-    def forward(
-        self,
-        stream: Stream,
-        capturing: bool,
-        inputs: Addresses,
-        result: int,
-        saved: int,
-        scratch: int,
-        gradients: Addresses,
-        assumed: float,
-        arrays: object,
-    ) -> None:
-        box = self._check.start(stream, capturing, inputs[1], inputs[2], 0, 1.0, scratch, saved)
-        losses = scratch if self._total else result
+    def forward(self, call: Forward) -> None:
+        stream, inputs, saved, scratch = call.stream, call.inputs, call.saved, call.scratch
+        box = self._check.start(
+            stream, call.capturing, inputs[1], inputs[2], 0, 1.0, scratch, saved
+        )
+        losses = scratch if self._total else call.result
         self._forward(stream, *inputs, saved, 0, 0, 1.0, losses, 0, 0, 0, 0, 0)
         if self._total:
-            self._total(stream, scratch, saved, result)
+            self._total(stream, scratch, saved, call.result)
         if box:
             box.wait()
 
-    def backward(
-        self,
-        stream: Stream,
-        inputs: Addresses,
-        saved: int,
-        gradients: Addresses,
-        assumed: float,
-        upstream: int,
-        upstream_stride: int,
-        hint: int,
-        arrays: object,
-    ) -> None:
-        if to := gradients[0]:
-            self._backward(
-                stream, *inputs, saved, to, 0, nan, 0, 0, upstream, upstream_stride, 0, 0
-            )
+    def backward(self, call: Backward) -> None:
+        if to := call.gradients[0]:
+            addresses = *call.inputs, call.saved, to, 0
+            self._backward(call.stream, *addresses, nan, 0, 0, *call.upstream_fields, 0)

@@ -10,7 +10,17 @@ from typing import Any
 
 from . import _checks
 from ._defined import DefinedOp, check_names, digest
-from .interop.op import Addresses, Array, Call, Op, Options, Outputs, Specs, TwoPassPlan
+from .interop.op import (
+    Array,
+    Backward,
+    Call,
+    Forward,
+    Op,
+    Options,
+    Outputs,
+    Specs,
+    TwoPassPlan,
+)
 from .interop.site import Site
 from .interop.spec import FLOATS, ITEMSIZE, Spec, count, dense, is_laid_out_like
 from .kernel import Geometry, Kernel, geometry_of, thread_count
@@ -317,41 +327,19 @@ class _Plan(TwoPassPlan):
             kernel.launch_at(site, stream, geometry, types, arguments)
         return list(more.values())
 
-    def forward(
-        self,
-        stream: Stream,
-        capturing: bool,
-        inputs: Addresses,
-        result: int,
-        saved: int,
-        scratch: int,
-        gradients: Addresses,
-        assumed: float,
-        arrays: tuple[Sequence[Array], Array, Array],
-    ) -> list[Array]:
-        given, out, state = arrays
+    def forward(self, call: Forward) -> list[Array]:
+        given, out, state = call.input_arrays, call.result_array, call.state
         for array in (out, state) if self._saved else (out,):
             self._site.backend.fill(array, 0)
-        return self._launch(self._forward, stream, given, saved, {"out": out})
+        return self._launch(self._forward, call.stream, given, call.saved, {"out": out})
 
-    def backward(
-        self,
-        stream: Stream,
-        inputs: Addresses,
-        saved: int,
-        gradients: Addresses,
-        assumed: float,
-        upstream: int,
-        upstream_stride: int,
-        hint: int,
-        arrays: tuple[Sequence[Array], Array, Sequence[Array], Array],
-    ) -> list[Array]:
-        given, grad_out, wanted, _ = arrays
-        if not upstream_stride or upstream & 15:
+    def backward(self, call: Backward) -> list[Array]:
+        given, grad_out, wanted = call.input_arrays, call.upstream_array, call.gradient_arrays
+        if not call.upstream_stride or call.upstream & 15:
             grad_out = self._site.filled(self._arrays["out"], grad_out)
         more = {"grad_out": grad_out}
         for name, gradient in zip(self._definition.inputs, wanted, strict=True):
             if spec := self._arrays.get(f"grad_{name}"):  # the kernel writes it, wanted or not
                 more[f"grad_{name}"] = self._site.empty(spec) if gradient is None else gradient
                 self._site.backend.fill(more[f"grad_{name}"], 0)
-        return self._launch(self._backward, stream, given, saved, more)
+        return self._launch(self._backward, call.stream, given, call.saved, more)

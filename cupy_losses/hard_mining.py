@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable
-from math import inf, log, nan
+from math import inf, log
 
 from . import _checks
 from ._cross_entropy_kernel import Settings
@@ -13,10 +13,10 @@ from ._label_maps import label_map
 from ._schedules import ceil_div
 from .classification import CROSS_ENTROPY
 from .interop.dispatch import operation
-from .interop.op import Addresses, Array, Call, Op, Options, Outputs, Specs
+from .interop.op import Array, Backward, Call, Forward, Op, Options, Outputs, Specs
 from .interop.site import Site
 from .interop.spec import ITEMSIZE, count, dense, offsets_of
-from .kernels_cu.device import Launch, Stream
+from .kernels_cu.device import Launch
 from .kernels_cu.sources import Program
 
 _DIGIT_BITS, _SELECTION_BYTES = 11, 40  # as in selection.cu
@@ -116,44 +116,22 @@ class _Plan:
         room = max(self._summed.scratch_bytes, _COUNTS_BYTES, 8 * blocks)
         _, self._selection, self.scratch_bytes = offsets_of(room, _SELECTION_BYTES)
 
-    def forward(
-        self,
-        stream: Stream,
-        capturing: bool,
-        inputs: Addresses,
-        result: int,
-        saved: int,
-        scratch: int,
-        gradients: Addresses,
-        assumed: float,
-        arrays: object,
-    ) -> None:
-        given, losses, selection = (*inputs, 0, 0), saved + self._losses, scratch + self._selection
-        self._entropy.forward(
-            stream, capturing, given, losses, saved, scratch, (0, 0, 0, 0), nan, None
-        )
+    def forward(self, call: Forward) -> None:
+        call = call._replace(inputs=(*call.inputs, 0, 0))
+        stream, scratch = call.stream, call.scratch
+        losses, selection = call.saved + self._losses, scratch + self._selection
+        self._entropy.forward(call._replace(result=losses, gradients=(0, 0, 0, 0)))
         self._start(stream, losses, selection, scratch, 0, 0)
         for digit in range(self._digits):
             self._count(stream, losses, selection, scratch, digit, 0)
         self._sum(stream, losses, selection, 0, 0, scratch)
-        self._total(stream, scratch, 0, result)
-        if to := gradients[0]:
-            self._summed.write_gradient(stream, given, saved, scratch, to, assumed, losses)
+        self._total(stream, scratch, 0, call.result)
+        if call.gradients[0]:
+            self._summed.write_gradient(call, losses)
 
-    def backward(
-        self,
-        stream: Stream,
-        inputs: Addresses,
-        saved: int,
-        gradients: Addresses,
-        assumed: float,
-        upstream: int,
-        upstream_stride: int,
-        hint: int,
-        arrays: object,
-    ) -> None:
-        given, to, shares = (*inputs, 0, 0), (gradients[0], 0, 0, 0), saved + self._losses
-        self._summed.backward(stream, given, saved, to, assumed, upstream, 0, hint, None, shares)
+    def backward(self, call: Backward) -> None:
+        call = call._replace(inputs=(*call.inputs, 0, 0), gradients=(call.gradients[0], 0, 0, 0))
+        self._summed.backward(call, call.saved + self._losses)
 
 
 _OHEM = Op("ohem_cross_entropy", ("input", "target"), 2, (), _check_options, _describe, _Plan)

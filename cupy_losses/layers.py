@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cache
 from math import gcd
 
@@ -11,10 +10,10 @@ from ._positions import MAX_AXES
 from ._schedules import ceil_div
 from ._sums import Sum
 from .interop.dispatch import operation
-from .interop.op import Addresses, Array, Call, Op, Options, Outputs, Specs, TwoPassPlan
+from .interop.op import Array, Backward, Call, Forward, Op, Options, Outputs, Specs, TwoPassPlan
 from .interop.site import Site
 from .interop.spec import ITEMSIZE, Spec, count, dense
-from .kernels_cu.device import Device, Launch, Stream
+from .kernels_cu.device import Device, Launch
 from .kernels_cu.sources import Program
 
 
@@ -87,45 +86,25 @@ class _LinearPlan(TwoPassPlan):
         else:
             self._site.backend.matmul(out, left, right, bias)
 
-    def forward(
-        self,
-        stream: Stream,
-        capturing: bool,
-        inputs: Addresses,
-        result: int,
-        saved: int,
-        scratch: int,
-        gradients: Addresses,
-        assumed: float,
-        arrays: tuple[Sequence[Array], Array, Array],
-    ) -> None:
-        (input, weight, bias), out, _ = arrays
+    def forward(self, call: Forward) -> None:
+        (input, weight, bias), out = call.input_arrays, call.result_array
         x, w, y = map(_as_matrix, (input, weight, out), self._shapes)
         self._product(y, x, w.T, None if self._add_bias else bias)
         if self._add_bias:
-            self._add_bias(stream, result, inputs[2])
+            self._add_bias(call.stream, call.result, call.inputs[2])
 
-    def backward(
-        self,
-        stream: Stream,
-        inputs: Addresses,
-        saved: int,
-        gradients: Addresses,
-        assumed: float,
-        upstream: int,
-        upstream_stride: int,
-        hint: int,
-        arrays: tuple[Sequence[Array], Array, Sequence[Array], Array],
-    ) -> list[Array]:
-        (input, weight, _), given, (to_input, to_weight, to_bias), _ = arrays
-        if not upstream_stride:
+    def backward(self, call: Backward) -> list[Array]:
+        upstream = call.upstream
+        (input, weight, _), given = call.input_arrays, call.upstream_array
+        to_input, to_weight, to_bias = call.gradient_arrays
+        if not call.upstream_stride:
             given = self._site.filled(self._result, given)
             upstream = self._site.backend.address(given)
         x_shape, w_shape, y_shape = self._shapes
         g, made = _as_matrix(given, y_shape), [given]
         if to_bias is not None:
             source = self._result._replace(misalignment=upstream & 15)
-            made += self._summer(source)(stream, upstream, gradients[2])
+            made += self._summer(source)(call.stream, upstream, call.gradients[2])
         if to_input is not None:
             self._product(_as_matrix(to_input, x_shape), g, _as_matrix(weight, w_shape))
         if to_weight is not None:

@@ -10,10 +10,18 @@ from ._labels import LengthCheck
 from ._positions import MAX_AXES, axes_of, encode
 from ._schedules import ceil_div
 from .interop.dispatch import run
-from .interop.op import Addresses, Array, Op, Options, Outputs, Specs, TwoPassPlan
+from .interop.op import (
+    Array,
+    Backward,
+    Forward,
+    Op,
+    Options,
+    Outputs,
+    Specs,
+    TwoPassPlan,
+)
 from .interop.site import Site
 from .interop.spec import INTEGERS, ITEMSIZE, NUMERIC, count, dense
-from .kernels_cu.device import Stream
 from .kernels_cu.sources import Program
 
 MAX_CANDIDATES = 2**24
@@ -117,25 +125,16 @@ class _Plan(TwoPassPlan):
         ]
         self.scratch_bytes = max(32 * blocks, self._check.scratch_bytes if self._check else 0)
 
-    def forward(
-        self,
-        stream: Stream,
-        capturing: bool,
-        inputs: Addresses,
-        result: int,
-        saved: int,
-        scratch: int,
-        gradients: Addresses,
-        assumed: float,
-        arrays: object,
-    ) -> None:
-        box = self._check and self._check.start(stream, capturing, inputs[2], scratch)
+    def forward(self, call: Forward) -> None:
+        box = self._check and self._check.start(
+            call.stream, call.capturing, call.inputs[2], call.scratch
+        )
         for launch in self._launches:
-            launch(stream, *inputs, scratch, result)
+            launch(call.stream, *call.inputs, call.scratch, call.result)
         if box:
             box.wait()
 
-    def backward(self, *_: object) -> None:
+    def backward(self, call: Backward) -> None:
         """No input has a gradient."""
 
 

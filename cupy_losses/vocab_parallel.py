@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from math import nan
 from typing import Any
 
 from . import _checks, _schedules
@@ -13,10 +13,19 @@ from ._groups import group_of, world
 from ._labels import label_fields, label_rule, mailbox_for
 from .classification import CROSS_ENTROPY, MAX_CLASSES, checked_normalizer
 from .interop.dispatch import operation
-from .interop.op import Addresses, Array, Call, Op, Options, Outputs, Specs, TwoPassPlan
+from .interop.op import (
+    Array,
+    Backward,
+    Call,
+    Forward,
+    Op,
+    Options,
+    Outputs,
+    Specs,
+    TwoPassPlan,
+)
 from .interop.site import Site
-from .interop.spec import ITEMSIZE, NUMBER, count, offsets_of
-from .kernels_cu.device import Stream
+from .interop.spec import ITEMSIZE, count, offsets_of
 
 _SHARD_BYTES, _OFFER_BYTES = 48, 32  # `Shard` in cross_entropy.cuh, `Offer` in vocab_parallel.cu
 _OFFER_FIELDS = (
@@ -84,7 +93,6 @@ class _Plan(TwoPassPlan):
         classes, rows = shard.shape[-1], count(target.shape)
         self._site, self._processes, self._is_empty = site, processes, not classes * rows
         self._reduced, self._deferred = settings.reduction != "none", settings.check == "deferred"
-        self._has_number = normalizer is NUMBER
 
         layout = entropy.layout_of(
             shard, target, False, len(target.shape), outputs, bool(settings.softcap)
@@ -130,22 +138,12 @@ class _Plan(TwoPassPlan):
             memory = state[start : start + self._processes * size]
             self._site.backend.all_gather(memory, self._group)
 
-    def forward(
-        self,
-        stream: Stream,
-        capturing: bool,
-        inputs: Addresses,
-        result: int,
-        saved: int,
-        scratch: int,
-        gradients: Addresses,
-        assumed: float,
-        arrays: tuple[Sequence[Array], Array, Array],
-    ) -> None:
-        (x, target, _, normalizer), denominator, state = inputs, 1.0, arrays[2]
-        if self._has_number:
+    def forward(self, call: Forward) -> None:
+        stream, saved, scratch = call.stream, call.saved, call.scratch
+        (x, target, _, normalizer), denominator, state = call.inputs, 1.0, call.state
+        if type(normalizer) is float:
             normalizer, denominator = 0, normalizer
-        waits = not (self._deferred or capturing)
+        waits = not (self._deferred or call.capturing)
         box, header = mailbox_for(self._site.device, waits), saved + _SHARD_BYTES
         stats = scratch + self._stats
         values = target, normalizer, denominator, scratch, stats, saved, header
@@ -154,29 +152,18 @@ class _Plan(TwoPassPlan):
         self._settle(stream, *values, box.address, box.owner)
         if waits:
             box.record(stream)
-        given = x, target, 0, header, 0, 0, assumed
+        given = x, target, 0, header, 0, 0, call.assumed
         self._grid.loss_only(stream, *given, stats + self._own_stats, 0, 0, 0, 0, saved)
         self._gather(state, stats - saved, self._sizes[1])
-        losses, total = (scratch + self._sums, result) if self._reduced else (result, 0)
+        losses, total = (scratch + self._sums, call.result) if self._reduced else (call.result, 0)
         self._finish(stream, *given, losses, total, 0, 0, 0, saved)
         if waits:
             box.wait()
 
-    def backward(
-        self,
-        stream: Stream,
-        inputs: Addresses,
-        saved: int,
-        gradients: Addresses,
-        assumed: float,
-        upstream: int,
-        upstream_stride: int,
-        hint: int,
-        arrays: object,
-    ) -> None:
-        if gradients[0] and not self._is_empty:
-            given = *inputs[:2], 0, saved + _SHARD_BYTES, gradients[0], 0, assumed
-            self._grid.backward(stream, *given, 0, 0, upstream, upstream_stride, 0, saved)
+    def backward(self, call: Backward) -> None:
+        if call.gradients[0] and not self._is_empty:
+            given = *call.inputs[:2], 0, call.saved + _SHARD_BYTES, call.gradients[0], 0, nan
+            self._grid.backward(call.stream, *given, 0, 0, *call.upstream_fields, call.saved)
 
 
 _VOCAB_PARALLEL = Op(

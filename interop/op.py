@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
+from math import nan
 from typing import Any, NamedTuple, Protocol
 
 from ..kernels_cu.device import Stream
@@ -27,8 +28,51 @@ class Outputs(NamedTuple):
     """Of an op that `rescales`: the arrays in which forward leaves each gradient."""
 
 
+class Forward(NamedTuple):
+    """One call of a plan, in addresses. The arrays themselves serve work that the library does."""
+
+    stream: Stream
+    inputs: Addresses
+    result: Any
+    gradients: Addresses
+    """Those that are not 0 are written too, for an upstream value of `assumed`."""
+    assumed: float = nan
+    saved: int = 0
+    scratch: int = 0
+    capturing: bool = False
+    input_arrays: Sequence[Array] = ()
+    result_array: Array = None
+    state: Array = None  # the saved bytes, and then the scratch
+
+
+class Backward(NamedTuple):
+    stream: Stream
+    inputs: Addresses
+    gradients: Addresses
+    upstream: Any
+    upstream_stride: Any = 0
+    """1 if it is laid out like the result, and 0 if it is one value."""
+    assumed: float = nan
+    """The upstream value that `gradients` have been written for, or NaN if they hold nothing."""
+    saved: int = 0
+    hint: int = 0
+    """Unless 0, a double in host memory that receives a scalar upstream value."""
+    input_arrays: Sequence[Array] = ()
+    upstream_array: Array = None
+    gradient_arrays: Sequence[Array] = ()
+    state: Array = None
+
+    @property
+    def upstream_fields(self) -> tuple[int, int, int]:
+        """As the kernels of one_pass.cuh take them."""
+        return self.upstream, self.upstream_stride, self.hint
+
+
 class Plan(Protocol):
-    """The launches of an op, for one device and one set of shapes, strides and options."""
+    """The launches of an op, for one device and one set of shapes, strides and options.
+
+    Both methods return any arrays that they made for their launches.
+    """
 
     scratch_bytes: int
     """What forward needs besides the saved state."""
@@ -39,42 +83,9 @@ class Plan(Protocol):
     guess_key: Hashable
     """Plans of one op with equal keys share a guess of the upstream gradient."""
 
-    def forward(
-        self,
-        stream: Stream,
-        capturing: bool,
-        inputs: Addresses,
-        result: Any,
-        saved: int,
-        scratch: int,
-        gradients: Addresses,
-        assumed: float,
-        arrays: Any,
-    ) -> Sequence[Array] | None:
-        """Also writes those of `gradients` that are not 0, for an upstream value of `assumed`.
+    def forward(self, call: Forward) -> Sequence[Array] | None: ...
 
-        `arrays` are the inputs, the result and the state themselves, for work that the array
-        library does. Like backward, it returns any arrays that it made for its launches.
-        """
-
-    def backward(
-        self,
-        stream: Stream,
-        inputs: Addresses,
-        saved: int,
-        gradients: Addresses,
-        assumed: float,
-        upstream: Any,
-        upstream_stride: Any,
-        hint: int,
-        arrays: Any,
-    ) -> Sequence[Array] | None:
-        """Writes `gradients`, unless they already hold those for `assumed` and that is `upstream`.
-
-        `assumed` is NaN if they hold nothing. `upstream` is laid out like the result (stride 1) or
-        is one value (stride 0). `hint`, unless 0, is a double in host memory that receives a scalar
-        upstream. `arrays` are the inputs, the upstream gradient, the gradients and the state.
-        """
+    def backward(self, call: Backward) -> Sequence[Array] | None: ...
 
 
 class TwoPassPlan:

@@ -15,7 +15,7 @@ from typing import Any
 from .backend import Backend, library_of, place_name
 from .guess import guess_for
 from .mailbox import mailboxes, raise_arrived
-from .op import Addresses, Array, Op, Options, Specs
+from .op import Addresses, Array, Backward, Forward, Op, Options, Specs
 from .site import Site
 from .spec import ITEMSIZE, NUMBER, Spec, dense, is_laid_out_like
 
@@ -25,6 +25,8 @@ Written = tuple[Gradients, Addresses, float]  # their addresses, and the upstrea
 Pending = list[Written | None]
 """What forward leaves for the first backward, which takes it out: whoever gets the buffers may
 change them."""
+
+_named = tuple.__new__  # makes a NamedTuple without its constructor, which is Python
 
 
 class Runner:
@@ -89,11 +91,9 @@ class Runner:
         if assumed is None or not self._one_pass.issuperset(wanted):
             wanted, assumed = (), nan
         written = gradients, to, _ = self._allocate_gradients(inputs, wanted, assumed)
-        scratch = saved + self._scratch_offset
-        arrays = (inputs, result, state)
-        made = self.plan.forward(
-            stream, capturing, addresses, self._locate(result), saved, scratch, to, assumed, arrays
-        )
+        at, scratch = self._locate(result), saved + self._scratch_offset
+        call = stream, addresses, at, to, assumed, saved, scratch, capturing, inputs, result, state
+        made = self.plan.forward(_named(Forward, call))
         if self._retain:
             results = result if self.several else (result,)
             self._retain(stream, capturing, inputs, (*results, state, *gradients, *(made or ())))
@@ -118,10 +118,8 @@ class Runner:
         capturing = stream != 0 and device.is_capturing(stream)
         gradients, to, assumed = self._take_gradients(inputs, wanted, pending, capturing)
         hint = self.guess.address if self.guess and not capturing else 0
-        arrays, given = (inputs, upstream, gradients, state), self._locate(upstream)
-        made = self.plan.backward(
-            stream, addresses, address(state), to, assumed, given, stride, hint, arrays
-        )
+        call = stream, addresses, to, self._locate(upstream), stride, assumed, address(state), hint
+        made = self.plan.backward(_named(Backward, (*call, inputs, upstream, gradients, state)))
         if self._retain:
             upstreams = upstream if self.several else (upstream,)
             self._retain(stream, capturing, (*inputs, state, *upstreams, *(made or ())), gradients)
