@@ -105,6 +105,7 @@ def variant_of(specs: Specs, labels: Spec, soft: bool, settings: Settings) -> di
         "kWeighted": weight is not None,
         "kSmoothed": settings.label_smoothing > 0 and not soft,
         "kCapped": settings.softcap is not None,
+        "kZLoss": settings.z_loss > 0,
         "kFocal": settings.gamma > 0,
         "kSelects": settings.selects,
         "kTempered": settings.temperature != 1,

@@ -103,7 +103,7 @@ def _rows(
         schedule = schedule._replace(shared=schedule.shared + schedule.stash, stash=0)
     fields: dict[str, Value] = {
         "column_stride": [spec.strides[-1] for spec in operands],
-        "candidates": encode(candidates)[2:],
+        "candidates": encode(candidates)[3:],
         "row_length": shape[-1],
     }
     return axes, schedule, fields

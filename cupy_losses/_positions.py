@@ -9,6 +9,7 @@ from typing import NamedTuple
 from .interop.spec import Spec
 
 MAX_AXES = 8
+_SMALL = 2**31
 
 
 class Axis(NamedTuple):
@@ -38,7 +39,9 @@ def positions_in(axes: Sequence[Axis]) -> int:
 
 def encode(axes: Sequence[Axis]) -> list[int]:
     """The fields of `Positions`."""
-    fields = [positions_in(axes), len(axes)]
+    spans = [[size * abs(stride) for stride in strides] for size, strides in axes]
+    largest = max(positions_in(axes), *map(sum, zip(*spans, strict=True)))
+    fields = [positions_in(axes), len(axes), len(axes) > 1 and largest < _SMALL]
     for size, strides in axes:
         # Division by a constant as a multiplication (Granlund and Montgomery, 1994).
         shift = max(size - 1, 0).bit_length()

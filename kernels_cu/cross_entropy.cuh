@@ -11,7 +11,7 @@
 // probabilities, the classes at the maximum do.
 //
 // Needs what labels.cuh needs, the types Real and Target, and the flags kSoft (the target holds
-// probabilities), kSmoothed, kCapped, kFocal, kSelects (an ignored position's loss is -1, for
+// probabilities), kSmoothed, kCapped, kZLoss, kFocal, kSelects (an ignored position's loss is -1, for
 // selection.cu), kTempered (the logits are divided by a temperature), kShifted (the last position of
 // each sequence has no label) and kSharded (see vocab_parallel.cu). A loss that builds on this one
 // defines OWN_MATH and its `Extra` arguments before including it, and its `Math` after.
@@ -306,7 +306,7 @@ template <class S> struct StatsOf {
     Acc loss = (label_mass + totals.mass) * log_sum;
     if (label_mass != 0) loss += label_mass * tempered(a, max - totals.picked);
     if constexpr (kSpread) loss += sums.gap;
-    if (a.z_loss != 0) loss += a.z_loss * (max + log_sum) * (max + log_sum);
+    if constexpr (kZLoss) loss += a.z_loss * (max + log_sum) * (max + log_sum);
     if constexpr (kFocal) loss *= raised(Focus(totals).missed, a.gamma);
     if (!at.kept()) loss = at.label == kBad ? not_a_number<Acc>() : kSelects ? -1 : 0;
 
@@ -331,8 +331,8 @@ struct Gradient {
       : label(at.label), max(totals.max), scale(at.scale), mass(totals.mass), rest(totals.rest) {
     if constexpr (kFocal) scale *= Focus(totals).slope(a.gamma);
     if constexpr (kTempered) scale *= a.sharpness;
-    log_sum = kSoft || a.z_loss != 0 ? log_one_plus(rest) : 0;
-    pull = 2 * a.z_loss * (max + log_sum);
+    log_sum = kSoft || kZLoss ? log_one_plus(rest) : 0;
+    pull = kZLoss ? 2 * a.z_loss * (max + log_sum) : 0;
     top_scale = scale * reciprocal(1 + rest);
     const Acc label_mass = at.label_mass(a);
     per_exp = top_scale * (label_mass + mass + pull);

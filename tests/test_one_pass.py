@@ -21,10 +21,9 @@ def guesses(monkeypatch):
     guess.guess_for.cache_clear()
     seen, forward = [], CrossEntropyPlan.forward
 
-    def spy(self, *args):
-        *_, gradients, assumed, _ = args
-        seen.append(assumed if any(gradients) else None)
-        forward(self, *args)
+    def spy(self, call):
+        seen.append(call.assumed if any(call.gradients) else None)
+        forward(self, call)
 
     monkeypatch.setattr(CrossEntropyPlan, "forward", spy)
     return seen

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import cupy_losses as cl
+from cupy_losses import _positions
 
 from . import language_reference as language
 from . import reference
@@ -11,7 +12,7 @@ from . import segmentation_reference as segmentation
 from .backends import TORCH_CPU
 from .conformance.flattened import ALONE
 from .formula_cases import FORMULA_CASES
-from .layouts import channels_last, contiguous, offset, transposed
+from .layouts import channels_last, contiguous, offset, sliced, transposed
 from .recurrent_cases import RECURRENT_CASES
 from .reference import assert_close, assert_same_bits, check_cross_entropy, check_op
 from .schedule_cases import BF16, CASES, F16, F32, F64, FEW_BLOCKS, T4, TINY, plan_of
@@ -50,6 +51,14 @@ def test_one_pass_and_two_passes_give_the_same_bits(backend, case):
         late = pullback(1.0)[0]
     assert_same_bits(backend.tensor(loss), backend.tensor(again))
     assert_same_bits(backend.tensor(early), backend.tensor(late))
+
+
+def test_offsets_in_64_bits(backend, monkeypatch):
+    """Which otherwise only arrays of several GB take."""
+    monkeypatch.setattr(_positions, "_SMALL", 0)
+    logits, labels = maps(3, 19, 5, 7)
+    with backend.limited():  # plans afresh
+        check_cross_entropy(backend, sliced(logits), transposed(labels))
 
 
 @every_case
