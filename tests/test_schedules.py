@@ -58,7 +58,7 @@ def test_offsets_in_64_bits(backend, monkeypatch):
     monkeypatch.setattr(_positions, "_SMALL", 0)
     logits, labels = maps(3, 19, 5, 7)
     with backend.limited():  # plans afresh
-        check_cross_entropy(backend, sliced(logits), transposed(labels))
+        check_cross_entropy(backend, sliced(logits), transposed(labels.view(3, 5, 7)))
 
 
 @every_case
