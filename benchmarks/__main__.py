@@ -17,11 +17,8 @@ WORKLOADS += [*ranking.WORKLOADS, *segmentation.WORKLOADS, *language.WORKLOADS]
 
 
 def measure(workload: Workload, names: list[str], rate: float) -> list[str]:
-    import cupy
-
     torch.compiler.reset()
-    cupy.get_default_memory_pool().free_all_blocks()
-    torch.cuda.empty_cache()
+    timing.free_memory()
     inputs = workload.inputs()
     cells, steps = dict.fromkeys(names, ""), {}
     for name in names:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from functools import partial
 from importlib.util import find_spec
@@ -54,7 +55,10 @@ def _on_cupy(workload: Workload, inputs: tuple[Tensor, ...]) -> Step:
     if not workload.differentiated:
         return partial(workload.ours, *arrays, **keywords)
     if given := workload.upstreams(*inputs):
+        # vjp differentiates the positional arguments, so the others go by name.
+        names, count = inspect.signature(workload.ours).parameters, workload.differentiated
+        keywords = keywords | dict(list(zip(names, arrays, strict=False))[count:])
         upstreams = itertools.cycle(list(map(cupy.from_dlpack, given)))
-        return lambda: cl.vjp(workload.ours, *arrays, **keywords)[1](next(upstreams))
+        return lambda: cl.vjp(workload.ours, *arrays[:count], **keywords)[1](next(upstreams))
     function = cl.value_and_grad(workload.ours, range(workload.differentiated))
     return partial(function, *arrays, **keywords)

@@ -79,12 +79,17 @@ class Drawn(Workload):
     def is_scalar(self) -> bool:
         return self.op not in _NO_SCALAR and self.options.get("reduction") != "none"
 
+    @property
+    def is_streaming(self) -> bool:
+        """Whether its bytes should set its time."""
+        return self.op not in _ARITHMETIC and self.op != "ranking_metrics"
+
     def upstreams(self, *inputs: Tensor) -> list[Tensor]:
         return [] if self.is_scalar else [torch.rand_like(self.ours(*inputs, **self.keywords()))]
 
     def floor_bytes(self, *inputs: Tensor) -> float | None:
         """With a second read wherever backward needs more than a guess of one value."""
-        if self.op in _ARITHMETIC or self.op == "ranking_metrics":
+        if not self.is_streaming:
             return None
         read, written = (sum(x.nbytes for x in inputs[:n]) for n in (None, self.differentiated))
         result = self.ours(*inputs, **self.keywords()).nbytes
@@ -226,7 +231,9 @@ class _Draw(random.Random):
         work = min(max(work, 100), self.elements)  # the logits
         if op == "info_nce_loss":
             shape, options = (self.size(math.isqrt(work), 0), features), self.some(symmetric=True)
-            return Drawn(op, shape, self.dtype, "", options, lambda w, x: [w.randn(*shape)], "", 2)
+            return Drawn(
+                op, shape, self.dtype, "", options, lambda w, x: [w.randn(*x.shape)], "", 2
+            )
         columns = self.size(2, min(work, 2**27 // features, 8192 if op == "linear" else 500_000))
         shape = max(min(work // columns, self.elements // features), 1), features
         has_bias = op == "linear" or self.chance(0.3)

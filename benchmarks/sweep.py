@@ -77,13 +77,6 @@ class Case:
         )
 
 
-def free_memory() -> None:
-    import cupy
-
-    cupy.get_default_memory_pool().free_all_blocks()
-    torch.cuda.empty_cache()
-
-
 def work(job: int, numbers: list[int], options: argparse.Namespace, shared: Any) -> None:
     """All jobs compile at once, and then take turns to measure."""
     barrier, lock, results = shared
@@ -93,13 +86,13 @@ def work(job: int, numbers: list[int], options: argparse.Namespace, shared: Any)
     cases = [Case(number, options) for number in numbers[job :: options.jobs]]
     for case in cases:
         case.steps([name for name in case.names if name != "torch"])
-        free_memory()
+        timing.free_memory()
     barrier.wait()
     with lock:
         for case in cases:
             results.append(result := case.measure(options.rate))
             print(result, flush=True)
-        free_memory()
+        timing.free_memory()
     barrier.wait()  # a process that ends would disturb the others' timing
 
 
@@ -149,7 +142,7 @@ def main() -> None:
         "|\n|--:|---|" + "--:|" * 6,
         flush=True,
     )
-    free_memory()
+    timing.free_memory()
     with torch.multiprocessing.get_context("spawn").Manager() as manager:
         shared = manager.Barrier(options.jobs), manager.Lock(), manager.list()
         torch.multiprocessing.spawn(work, (numbers, options, shared), options.jobs)

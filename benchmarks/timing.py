@@ -27,6 +27,13 @@ def graphed(step: Step) -> Step:
     return lambda: (graph.replay(), step)  # the step owns the tensors that the graph reads
 
 
+def free_memory() -> None:
+    import cupy
+
+    cupy.get_default_memory_pool().free_all_blocks()
+    torch.cuda.empty_cache()
+
+
 def peak_mib(step: Step) -> float:
     """The most memory that a step takes from torch, beyond what was held before it."""
     before = torch.cuda.memory_allocated()

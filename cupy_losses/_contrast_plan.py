@@ -68,8 +68,10 @@ def _tile(x: Spec, axes: list[Axis], is_planar: bool, loads: int) -> _Tile:
     width = gcd(16 // size, inner.size, x.misalignment // size, *steps)
     width = width if inner.strides[0] == 1 else 1
     loads = loads // 2 if width == 8 else 16 if width * size < 8 else loads
-    # Channels that a thread takes together share its loads of the upstream gradient.
+    # Channels that a thread takes together share its offsets and its upstream values.
     channel_loads = min(channels.size, 4) if is_planar else 1
+    if not is_planar and width * size < 8:
+        channel_loads = min(channels.size // width, 4)
     return _Tile(is_planar, width, min(loads // channel_loads, 8), channel_loads)
 
 

@@ -1,7 +1,7 @@
 """Chooses how threads are laid over positions and classes. The tables were tuned on an H100.
 
-A schedule's compile-time settings depend on types, options and the class count, not on the number
-of positions. That only decides between two schedules, for hundreds of classes that lie in planes.
+A schedule's compile-time settings depend on types, options and the class count, and not on the
+number of positions, except where thousands of classes lie in planes.
 """
 
 from __future__ import annotations
@@ -75,16 +75,17 @@ def choose(layout: Layout, limits: DeviceLimits, has_rows: bool = True) -> Sched
         if axis.size > 1
     )
     if not classes_innermost:
-        # A thread for each pixel would leave the device idle, or most of each sector unused. Rows
-        # with a stride waste sectors too, but in L2, where neighbouring rows find the rest.
-        is_narrow = abs(gradient.class_stride) * gradient.itemsize <= _PIECE
-        is_few = layout.positions < 8 * limits.multiprocessors
-        if has_rows and layout.classes >= 256 and (is_few or is_narrow):
+        # In planes of two or three, a thread for each pixel would leave most of each sector unused.
+        if has_rows and layout.classes >= 256 and abs(gradient.class_stride) <= 3:
             return choose_rows(layout, limits)
+        if has_rows and layout.classes >= 2048:
+            return _choose_deep_pixels(layout, limits)
         return _choose_pixels(layout, limits)
     # Rows of a multiple of 32 bytes need no tile, and would meet in its banks of shared memory.
+    # Nor do whole pieces that are enough for several lanes.
     is_short = layout.classes * layout.element_bytes <= min(1536, limits.shared_per_block // 16)
-    suits_rows = has_rows and not layout.classes * layout.reads[0].itemsize % 32
+    unit = _PIECE if layout.classes >= 100 else 2 * _PIECE
+    suits_rows = has_rows and not layout.classes * layout.reads[0].itemsize % unit
     if is_short and not suits_rows and _has_no_gaps(layout):
         return _choose_tiles(layout, limits)
     if suits_rows or (has_rows and layout.classes > 8):
@@ -145,12 +146,8 @@ def choose_rows(layout: Layout, limits: DeviceLimits) -> Schedule:
 
     if layout.is_costly and (small := _choose_costly_rows(layout, limits)):
         return small
-    group = power_of_two(ceil_div(pieces, held))
-    if group <= 32:
-        # Neighbouring lanes fill a 32-byte sector at least, and a whole line if there is work.
-        group = max(group, min(power_of_two(ceil_div(pieces, 4)), 8), 2)
-        held = min(held, power_of_two(ceil_div(pieces, group)))
-        return rows(layout, limits, min(128, most_threads), group, held, registers)
+    if small := _choose_short_rows(layout, limits, held, registers):
+        return small
 
     # The smallest group that keeps the row on the chip, or else the largest. Smaller blocks
     # overlap each other's phases better, and one block is faster than a cluster.
@@ -166,6 +163,26 @@ def choose_rows(layout: Layout, limits: DeviceLimits) -> Schedule:
         if (held + kept) * threads * cluster >= pieces:
             break
     return schedule
+
+
+def _choose_short_rows(
+    layout: Layout, limits: DeviceLimits, most_held: int, registers: int
+) -> Schedule | None:
+    """For rows that fit the registers of a warp, or of a few of its lanes."""
+    pieces, are_several = max(layout.classes // _width(layout), 1), len(layout.reads) > 1
+    is_roomy = layout.is_costly and are_several and layout.accumulator_bytes == 4
+    group = power_of_two(ceil_div(pieces, most_held + is_roomy))
+    if group > 32:
+        return None
+    # Neighbouring lanes fill a 32-byte sector at least, and a whole line if there is work. Several
+    # arrays of a half type need more registers to unpack, and so get more lanes.
+    each = 2 if are_several and _width(layout) == 8 else 4
+    group = max(group, min(power_of_two(ceil_div(pieces, each)), 8), 2)
+    held = ceil_div(pieces, group)
+    if not are_several:  # fewer variants to compile
+        held = power_of_two(held)
+    threads = min(128, limits.max_threads_per_block)
+    return rows(layout, limits, threads, group, held, 80 if is_roomy and held > 3 else registers)
 
 
 def _choose_costly_rows(layout: Layout, limits: DeviceLimits) -> Schedule | None:
@@ -185,6 +202,8 @@ def choose_rows_at_once(layout: Layout, limits: DeviceLimits) -> Schedule:
     """For many rows in turn, each of which waits for its loads: one round, if registers allow."""
     pieces = max(layout.classes // _width(layout), 1)
     group = max(power_of_two(ceil_div(pieces, 4)), 2)
+    if not _rows_are_aligned(layout):  # a lane for each element of the ragged ends
+        group = max(group, min(2 * _width(layout), power_of_two(pieces)))
     if group > min(512, limits.max_threads_per_block) or layout.accumulator_bytes == 8:
         return choose_rows(layout, limits)
     threads, held = group if group > 32 else 64, ceil_div(pieces, group)
@@ -194,9 +213,12 @@ def choose_rows_at_once(layout: Layout, limits: DeviceLimits) -> Schedule:
 def choose_rows_across(layout: Layout, limits: DeviceLimits) -> Schedule:
     """For rows that run across planes."""
     pieces, threads = layout.classes // _width(layout), min(256, limits.max_threads_per_block)
-    held = max(32 // (_width(layout) * len(layout.reads)), 1)
+    held = max(128 // (_width(layout) * len(layout.reads) * layout.accumulator_bytes), 1)
+    registers = 80
+    if pieces >= 32 * held and layout.stats_bytes <= 16:  # long rows, of which there may be few
+        threads, registers = limits.max_threads_per_block, 64
     group = min(power_of_two(ceil_div(pieces, held)), threads // 32)
-    return rows(layout, limits, threads, group, held, 80, across=True)
+    return rows(layout, limits, threads, group, held, registers, across=True)
 
 
 def rows(
@@ -262,12 +284,33 @@ def _choose_pixels(layout: Layout, limits: DeviceLimits) -> Schedule:
     else:
         held = _bucket(layout.classes, split)
     packed = min(4 if split == 1 else 2, _width(layout))
-    while packed > 1 and packed * held * layout.element_bytes > min(192, 320 - held * kept):
+    most_bytes = min(160 if layout.element_bytes == 2 else 192, 320 - held * kept)
+    while packed > 1 and packed * held * layout.element_bytes > most_bytes:
         packed //= 2
-    is_light = packed * (held * layout.element_bytes + 32) <= 176 and not layout.heavy
+    registers = 128
+    if layout.accumulator_bytes == 4 and held <= (4 if layout.heavy else 6):
+        registers = 80
+    if not layout.heavy and packed * (held * layout.element_bytes + 32) <= (
+        176 if packed < 4 else 160
+    ):
+        registers = 96 if held > 20 and split == 1 else 64
     threads = min(max(128, 32 * split), limits.max_threads_per_block)
-    registers = 64 if is_light else 80 if held <= 4 and layout.accumulator_bytes == 4 else 128
     return pixels(layout, limits, threads, split, held, packed, registers)
+
+
+def _choose_deep_pixels(layout: Layout, limits: DeviceLimits) -> Schedule:
+    """The largest block shares the classes of a few positions: of as few as fill a sector, if
+    multiprocessors would otherwise stay idle."""
+    packed, most_threads = 2 if _width(layout) == 8 else 1, 512 if layout.heavy else 1024
+    threads = min(most_threads, limits.max_threads_per_block)
+    lanes = power_of_two(layout.positions // (packed * limits.multiprocessors))
+    if lanes > 32 and not layout.heavy:
+        packed = 2
+    lanes = min(max(lanes, 2 * _width(layout) // packed), 32)
+    held = 8 if layout.element_bytes > 8 else 16
+    return pixels(
+        layout, limits, threads, threads // lanes, held, packed, 128 if layout.heavy else 64
+    )
 
 
 def pixels(

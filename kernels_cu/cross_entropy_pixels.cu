@@ -108,7 +108,7 @@ template <int N> DEVICE void merge_split(const Args& a, Math::Stats* stats) {
     __syncthreads();  // every part is in place
     for (int p = part; p < N; p += kSplit) {
       Math::Stats merged = shared[p][0][lane];
-#pragma unroll
+#pragma unroll 16
       for (int other = 1; other < kSplit; ++other) merged.merge(a, shared[p][other][lane]);
       shared[p][kSplit][lane] = merged;
     }

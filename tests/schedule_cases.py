@@ -21,7 +21,6 @@ T4 = {
 # So small that blocks loop, the label check takes several blocks, and the sum has its own kernel.
 TINY = {"max_threads_per_block": 64, "max_grid": (16, 1, 1), "multiprocessors": 1, "max_cluster": 1}
 FEW_BLOCKS = {"max_grid": (8, 1, 1)}
-ONE_UNIT = {"multiprocessors": 1}  # which few positions keep busy
 
 EVERY_OPTION = {"label_smoothing": 0.1, "softcap": 5.0, "z_loss": 0.01}
 
@@ -74,14 +73,7 @@ CASES = [
     Case("rows on a tiny device", (1100, 32), F32, {"threads": 64}, device=TINY),
     Case("rows of probabilities", (5, 9001), BF16, {"kLooped": True}, soft=F32, every_option=True),
     Case("rows of aligned probabilities", (5, 512), F32, {"kAligned": True}, soft=F16),
-    Case(
-        "rows across few positions",
-        (5, 1001),
-        F16,
-        {"kAligned": False},
-        transposed,
-        every_option=True,
-    ),
+    Case("rows across thin planes", (3, 1001, 2), F16, {"kAligned": False}, every_option=True),
     Case("tiles", (3, 19, 20, 17), BF16, {"kSplit": 1}, channels_last),
     Case("tiles, offset", (1301, 3), F32, {"kSplit": 1}, offset, device=TINY),
     Case(
@@ -104,10 +96,9 @@ CASES = [
         F32,
         {"kLooped": True},
         transposed,
-        ONE_UNIT,
         every_option=True,
     ),
-    Case("pixels with saved totals", (2, 2100, 18), BF16, {"kLooped": True}, device=ONE_UNIT),
+    Case("pixels with saved totals", (2, 2100, 18), BF16, {"kLooped": True, "kSplit": 128}),
     Case(
         "pixels of probabilities", (2, 45, 8, 9), BF16, {"kSplit": 2}, soft=F32, every_option=True
     ),

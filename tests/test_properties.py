@@ -28,7 +28,7 @@ def thresholds(itemsize, classes_innermost):
         layout = _schedules.Layout(
             classes, [Axis(64, (outer,) * 5)], [logits], [gradient], 8 if itemsize == 8 else 4
         )
-        schedule = _schedules.choose(layout, DeviceLimits("H100", multiprocessors=1))
+        schedule = _schedules.choose(layout, DeviceLimits("H100"))
         streams = (
             schedule.name == "rows"
             and schedule.on_chip
@@ -61,11 +61,8 @@ def test_both_sides_of_every_threshold(plain_backend, layout):
     assert len(found) > 10
     for threshold in found:
         for classes in (threshold - 2, threshold - 1, threshold):
-            labels = torch.tensor([classes - 1, 0] * (1 if layout is contiguous else 4))
-            with plain_backend.limited(multiprocessors=1):
-                check_cross_entropy(
-                    plain_backend, layout(torch.randn(len(labels), classes)), labels
-                )
+            labels = torch.tensor([classes - 1, 0] * (1 if layout is contiguous else 2))
+            check_cross_entropy(plain_backend, layout(torch.randn(len(labels), classes)), labels)
 
 
 @st.composite
