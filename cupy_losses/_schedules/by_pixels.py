@@ -1,0 +1,133 @@
+"""The shapes of the two schedules whose threads hold a position's classes one by one."""
+
+from __future__ import annotations
+
+from ..kernels_cu.limits import DeviceLimits
+from .layout import (
+    Layout,
+    Schedule,
+    ceil_div,
+    is_aligned,
+    piece_width,
+    power_of_two,
+    resident_blocks,
+)
+
+_HELD_BUCKETS = (0, 2, 3, 4, 6, 8, 10, 12, 14, 16, 20, 24)
+
+
+def _shares(classes: int, split: int, held: int) -> dict[str, int]:
+    """`split` threads share a position's classes, and each holds up to `held` at a time."""
+    looped = split * held < classes
+    sure = (
+        0 if looped else max(n for n in _HELD_BUCKETS if n * split < max(classes, 1) and n < held)
+    )
+    return {"kSplit": split, "kHeld": held, "kSure": sure, "kLooped": looped}
+
+
+def _bucket(classes: int, split: int) -> int:
+    return next(n for n in _HELD_BUCKETS[1:] if n * split >= classes)
+
+
+def choose_pixels(layout: Layout, limits: DeviceLimits) -> Schedule:
+    kept = layout.per_class * layout.accumulator_bytes  # for each class held
+    most_held = 12 if layout.element_bytes + kept > (16 if kept else 8) else 20 if kept else 24
+    most_split = min(16, limits.max_threads_per_block // 32)
+    split = power_of_two(ceil_div(layout.classes, most_held))
+    if split > most_split:
+        split, held = min(8, most_split), 16 if most_held > 12 else 8
+    else:
+        held = _bucket(layout.classes, split)
+    packed = min(4 if split == 1 else 2, piece_width(layout))
+    most_bytes = min(160 if layout.element_bytes == 2 else 192, 320 - held * kept)
+    while packed > 1 and packed * held * layout.element_bytes > most_bytes:
+        packed //= 2
+    registers = 128
+    if layout.accumulator_bytes == 4 and held <= (4 if layout.heavy else 6):
+        registers = 80
+    if not layout.heavy and packed * (held * layout.element_bytes + 32) <= (
+        176 if packed < 4 else 160
+    ):
+        registers = 96 if held > 20 and split == 1 else 64
+    threads = min(max(128, 32 * split), limits.max_threads_per_block)
+    return pixels(layout, limits, threads, split, held, packed, registers)
+
+
+def choose_deep_pixels(layout: Layout, limits: DeviceLimits) -> Schedule:
+    """The largest block shares the classes of a few positions: of as few as fill a sector, if
+    multiprocessors would otherwise stay idle."""
+    packed, most_threads = 2 if piece_width(layout) == 8 else 1, 512 if layout.heavy else 1024
+    threads = min(most_threads, limits.max_threads_per_block)
+    lanes = power_of_two(layout.positions // (packed * limits.multiprocessors))
+    if lanes > 32 and not layout.heavy:
+        packed = 2
+    lanes = min(max(lanes, 2 * piece_width(layout) // packed), 32)
+    held = 8 if layout.element_bytes > 8 else 16
+    return pixels(
+        layout, limits, threads, threads // lanes, held, packed, 128 if layout.heavy else 64
+    )
+
+
+def pixels(
+    layout: Layout,
+    limits: DeviceLimits,
+    threads: int,
+    split: int,
+    held: int,
+    packed: int,
+    registers: int,
+) -> Schedule:
+    *outer, inner = layout.axes
+    is_packed = inner.size % packed == 0 and all(
+        inner.strides[operand.slot] == 1
+        and is_aligned(
+            operand, packed, [operand.class_stride, *(axis.strides[operand.slot] for axis in outer)]
+        )
+        for operand in layout.reads + layout.writes
+    )
+    each = packed if is_packed else 1
+    return Schedule(
+        "pixels",
+        {**_shares(layout.classes, split, held), "kPacked": packed},
+        threads,
+        resident_blocks(limits, threads, registers),
+        positions_per_step=threads // split * each,
+        shared=(threads + threads // split) * each * layout.stats_bytes if split > 1 else 0,
+        entry_suffix="_packed" if is_packed else "",
+    )
+
+
+def has_no_gaps(layout: Layout) -> bool:
+    """Whether every operand is one run of rows, in the order of the positions."""
+    operands = layout.reads + layout.writes
+    stride = layout.classes
+    for axis in reversed(layout.axes):
+        if axis.size > 1 and any(axis.strides[operand.slot] != stride for operand in operands):
+            return False
+        stride *= axis.size
+    return all(operand.class_stride == 1 for operand in operands)
+
+
+def choose_tiles(layout: Layout, limits: DeviceLimits) -> Schedule:
+    split = min(power_of_two(ceil_div(layout.classes, 20 if layout.per_class else 24)), 32)
+    threads = min(128, limits.max_threads_per_block)
+    tile_bytes = min(32768, limits.shared_per_block // 2)
+    return tiles(layout, limits, threads, split, tile_bytes, 128 if layout.heavy else 80)
+
+
+def tiles(
+    layout: Layout, limits: DeviceLimits, threads: int, split: int, tile_bytes: int, registers: int
+) -> Schedule:
+    row_bytes, at_once = layout.classes * layout.element_bytes, threads // split
+    # A multiple of 8 rows starts on a 16-byte boundary.
+    rows = max(at_once * min(max(tile_bytes // (at_once * row_bytes), 1), 8), 8)
+    rows += -rows % 8
+    return Schedule(
+        "tiles",
+        _shares(layout.classes, split, _bucket(layout.classes, split)),
+        threads,
+        resident_blocks(limits, threads, registers),
+        positions_per_step=rows,
+        shared=rows * row_bytes,
+        on_chip=rows,
+    )

@@ -1,0 +1,144 @@
+"""The shapes of the row schedule, rows.cuh."""
+
+from __future__ import annotations
+
+from ..kernels_cu.limits import DeviceLimits
+from .layout import (
+    KEPT_FOR_L1,
+    Layout,
+    Schedule,
+    ceil_div,
+    is_aligned,
+    piece_width,
+    power_of_two,
+    resident_blocks,
+    shared_room,
+)
+
+
+def _rows_are_aligned(layout: Layout) -> bool:
+    width = piece_width(layout)
+    return layout.classes % width == 0 and all(
+        operand.class_stride == 1
+        and is_aligned(operand, width, [axis.strides[operand.slot] for axis in layout.axes])
+        for operand in layout.reads + layout.writes
+    )
+
+
+def choose_rows(layout: Layout, limits: DeviceLimits) -> Schedule:
+    pieces = layout.classes // piece_width(layout)
+    held = max(8 * layout.reads[0].itemsize // power_of_two(layout.element_bytes), 2)
+    registers, most_threads = 64, limits.max_threads_per_block
+    if layout.accumulator_bytes == 8:
+        held, registers, most_threads = min(held, 4), 80, min(most_threads, 512)
+
+    if layout.is_costly and (small := _choose_costly_rows(layout, limits)):
+        return small
+    if small := _choose_short_rows(layout, limits, held, registers):
+        return small
+
+    # The smallest group that keeps the row on the chip, or else the largest. Smaller blocks
+    # overlap each other's phases better, and one block is faster than a cluster.
+    ladder = [(threads, 1) for threads in (64, 128, 256, 512, 1024)]
+    ladder += [(threads, 8) for threads in (256, 512, 1024) if limits.max_cluster >= 8]
+    for threads, cluster in ladder:
+        threads = min(threads, most_threads)
+        schedule = rows(layout, limits, threads, threads * cluster, held, registers)
+        # A block that leans on shared memory is slower than the next larger one, as long as two of
+        # those share a multiprocessor.
+        can_grow = schedule.resident >= 4 and cluster == 1
+        kept = min(schedule.on_chip, held // 2) if can_grow else schedule.on_chip
+        if (held + kept) * threads * cluster >= pieces:
+            break
+    return schedule
+
+
+def _choose_short_rows(
+    layout: Layout, limits: DeviceLimits, most_held: int, registers: int
+) -> Schedule | None:
+    """For rows that fit the registers of a warp, or of a few of its lanes."""
+    pieces, are_several = max(layout.classes // piece_width(layout), 1), len(layout.reads) > 1
+    is_roomy = layout.is_costly and are_several and layout.accumulator_bytes == 4
+    group = power_of_two(ceil_div(pieces, most_held + is_roomy))
+    if group > 32:
+        return None
+    # Neighbouring lanes fill a 32-byte sector at least, and a whole line if there is work. Several
+    # arrays of a half type need more registers to unpack, and so get more lanes.
+    each = 2 if are_several and piece_width(layout) == 8 else 4
+    group = max(group, min(power_of_two(ceil_div(pieces, each)), 8), 2)
+    held = ceil_div(pieces, group)
+    if not are_several:  # fewer variants to compile
+        held = power_of_two(held)
+    threads = min(128, limits.max_threads_per_block)
+    return rows(layout, limits, threads, group, held, 80 if is_roomy and held > 3 else registers)
+
+
+def _choose_costly_rows(layout: Layout, limits: DeviceLimits) -> Schedule | None:
+    """Up to 16 pieces for each thread, which pay for its share of the merging, even if some must be
+    read again from L2. Small blocks overlap their arithmetic with each other's loads."""
+    group = power_of_two(ceil_div(layout.classes // piece_width(layout), 16))
+    threads = min(group, 256, limits.max_threads_per_block)
+    if group <= 32 or (group > threads and limits.max_cluster < 8):
+        return None
+    held, registers = (2, 64) if layout.heavy else (4, 64)
+    if layout.heavy and layout.accumulator_bytes == 4 and _rows_are_aligned(layout):
+        held, registers = 4, 80
+    return rows(layout, limits, threads, min(group, 8 * threads), held, registers)
+
+
+def choose_rows_at_once(layout: Layout, limits: DeviceLimits) -> Schedule:
+    """For many rows in turn, each of which waits for its loads: one round, if registers allow."""
+    pieces = max(layout.classes // piece_width(layout), 1)
+    group = max(power_of_two(ceil_div(pieces, 4)), 2)
+    if not _rows_are_aligned(layout):  # a lane for each element of the ragged ends
+        group = max(group, min(2 * piece_width(layout), power_of_two(pieces)))
+    if group > min(512, limits.max_threads_per_block) or layout.accumulator_bytes == 8:
+        return choose_rows(layout, limits)
+    threads, held = group if group > 32 else 64, ceil_div(pieces, group)
+    return rows(layout, limits, threads, group, held, 96 if held > 3 else 80)
+
+
+def choose_rows_across(layout: Layout, limits: DeviceLimits) -> Schedule:
+    """For rows that run across planes."""
+    pieces, threads = layout.classes // piece_width(layout), min(256, limits.max_threads_per_block)
+    held = max(128 // (piece_width(layout) * len(layout.reads) * layout.accumulator_bytes), 1)
+    registers = 80
+    if pieces >= 32 * held and layout.stats_bytes <= 16:  # long rows, of which there may be few
+        threads, registers = limits.max_threads_per_block, 64
+    group = min(power_of_two(ceil_div(pieces, held)), threads // 32)
+    return rows(layout, limits, threads, group, held, registers, across=True)
+
+
+def rows(
+    layout: Layout,
+    limits: DeviceLimits,
+    threads: int,
+    group: int,
+    held: int,
+    registers: int,
+    across: bool = False,
+) -> Schedule:
+    exchange = (threads if across else 40) * layout.stats_bytes  # a multiple of 32 bytes
+    resident = resident_blocks(limits, threads, registers)
+    slots = ceil_div(layout.classes // piece_width(layout), group)
+    slot_bytes = threads * piece_width(layout) * layout.element_bytes
+    room = shared_room(limits, resident, KEPT_FOR_L1) - exchange
+    on_chip = max(min(slots - held, room // slot_bytes), 0)
+    return Schedule(
+        "rows",
+        {
+            "kGroup": group,
+            "kHeld": held,
+            "kLooped": slots > held,
+            "kAligned": _rows_are_aligned(layout),
+            "kAcross": across,
+            "kExchangeBytes": exchange,
+        },
+        threads,
+        resident,
+        positions_per_step=max(threads // group, 1),
+        shared=exchange if across or group > 32 or on_chip else 0,
+        stash=on_chip * slot_bytes,
+        on_chip=on_chip,
+        cluster=max(group // threads, 1),
+    )
