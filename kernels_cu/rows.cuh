@@ -9,8 +9,8 @@
 // neighbouring rows, and a group has a thread in each of several warps.
 //
 // From the plan it needs kThreads (a block), kGroup (threads per row), kHeld, kLooped (a thread may
-// own more than kHeld pieces), kAligned (every row is a whole number of aligned pieces), kAcross and
-// kExchangeBytes. The mathematics, defined before this file is included, are:
+// own more than kHeld pieces), kAligned (every row is a whole number of aligned pieces), kAcross,
+// kExchangeBytes and kPieceBytes. The mathematics, defined before this file is included, are:
 //   Args, Real (the first array's type), Acc, kReads (how many arrays are read)
 //   row_length(a), column_stride(a, operand), wants_gradient(a), has_totals(a)
 //   input_of<k>(a), operand k; gradient_of<k>(a), operand gradient_operand(k), null if not wanted
@@ -32,6 +32,7 @@ static_assert(kGroup <= 32 || kGroup >= kThreads, "a row wider than a warp takes
 static_assert((kAcross ? kThreads : 33) * sizeof(Stats) <= kExchangeBytes, "room for merge_group");
 
 using Wide = Piece<kWidth>;
+static_assert(sizeof(Wide) <= kPieceBytes, "room for the pieces that stay in shared memory");
 
 // One thread's share of a row. Its slot s is the row's piece s * kGroup + member.
 struct Share {

@@ -68,7 +68,7 @@ FORMULA_CASES = [
     FormulaCase("hardest of a block", HINGE, _candidates(5, 3, 1024), [F32] * 3),
     FormulaCase("hardest of a cluster", HINGE, _candidates(2, 2, 60001), [F16] * 3),
     FormulaCase("norms", TRIPLET, [(3, 3001)] * 3, [F64] * 3, options={"p": 3, "swap": True}),
-    FormulaCase("KL of a cluster", KL, [(2, 100003)] * 2, (BF16, F32), (sliced, offset)),
+    FormulaCase("KL of a cluster", KL, [(2, 100003)] * 2, (F32, BF16), (sliced, offset)),
     FormulaCase("JSD of a cluster", JSD, [(2, 128256)] * 2, (BF16, BF16), options={"beta": 0.2}),
     FormulaCase("JSD streamed", JSD, [(3, 60001)] * 2, (F32, F32), device=T4 | FEW_BLOCKS),
     FormulaCase("JSD across planes", JSD, [(41, 150)] * 2, (F32, F16), [transposed] * 2),

@@ -72,6 +72,7 @@ CASES = [
     Case("rows streamed without clusters", (3, 131075), BF16, {"cluster": 1}, device=T4),
     Case("rows on a tiny device", (1100, 32), F32, {"threads": 64}, device=TINY),
     Case("rows of probabilities", (5, 9001), BF16, {"kLooped": True}, soft=F32, every_option=True),
+    Case("rows of narrower probabilities", (3, 9001), F32, {"kLooped": True}, soft=BF16),
     Case("rows of aligned probabilities", (5, 512), F32, {"kAligned": True}, soft=F16),
     Case("rows across thin planes", (3, 1001, 2), F16, {"kAligned": False}, every_option=True),
     Case("tiles", (3, 19, 20, 17), BF16, {"kSplit": 1}, channels_last),

@@ -10,14 +10,11 @@ from ..kernels_cu.limits import DeviceLimits
 from .by_pixels import choose_deep_pixels, choose_pixels, choose_tiles, has_no_gaps
 from .by_rows import choose_rows, choose_rows_across, choose_rows_at_once
 from .layout import (
-    KEPT_FOR_L1,
     PIECE,
     Layout,
     Operand,
     Schedule,
     ceil_div,
-    is_aligned,
-    piece_width,
     power_of_two,
     resident_blocks,
     shared_room,

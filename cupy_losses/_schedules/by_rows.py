@@ -5,6 +5,7 @@ from __future__ import annotations
 from ..kernels_cu.limits import DeviceLimits
 from .layout import (
     KEPT_FOR_L1,
+    PIECE,
     Layout,
     Schedule,
     ceil_div,
@@ -121,7 +122,9 @@ def rows(
     exchange = (threads if across else 40) * layout.stats_bytes  # a multiple of 32 bytes
     resident = resident_blocks(limits, threads, registers)
     slots = ceil_div(layout.classes // piece_width(layout), group)
-    slot_bytes = threads * piece_width(layout) * layout.element_bytes
+    # A narrower array's part of a piece is padded.
+    piece_bytes = sum(max(piece_width(layout) * each.itemsize, PIECE) for each in layout.reads)
+    slot_bytes = threads * piece_bytes
     room = shared_room(limits, resident, KEPT_FOR_L1) - exchange
     on_chip = max(min(slots - held, room // slot_bytes), 0)
     return Schedule(
@@ -133,6 +136,7 @@ def rows(
             "kAligned": _rows_are_aligned(layout),
             "kAcross": across,
             "kExchangeBytes": exchange,
+            "kPieceBytes": piece_bytes,
         },
         threads,
         resident,
