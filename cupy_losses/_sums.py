@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import gcd
+
 from ._checks import accumulator
 from ._positions import Axis, axes_of, encode, positions_in
 from ._schedules import ceil_div, power_of_two
@@ -29,8 +31,8 @@ class Sum:
         width = 16 // ITEMSIZE[source.dtype] if source.dtype in FLOATS else 1
         *outer, inner = (*terms, *results)
         offsets = [inner.size, *(axis.strides[0] for axis in outer)]
-        if inner.strides[0] != 1 or source.misalignment or any(n % width for n in offsets):
-            width = 1
+        width = gcd(width, source.misalignment // ITEMSIZE[source.dtype], *offsets)
+        width = width if inner.strides[0] == 1 else 1
         self._threads = min(256, limits.max_threads_per_block)
         acc = accumulator(source, result)
         types = {"In": source.dtype, "Out": result.dtype, "Acc": acc}

@@ -9,8 +9,9 @@
 // neighbouring rows, and a group has a thread in each of several warps.
 //
 // From the plan it needs kThreads (a block), kGroup (threads per row), kHeld, kLooped (a thread may
-// own more than kHeld pieces), kAligned (every row is a whole number of aligned pieces), kAcross,
-// kExchangeBytes and kPieceBytes. The mathematics, defined before this file is included, are:
+// own more than kHeld pieces), kAligned (every row is a whole number of aligned pieces), kEdges (a
+// thread's share of the elements outside whole pieces), kAcross, kExchangeBytes and kPieceBytes. The
+// mathematics, defined before this file is included, are:
 //   Args, Real (the first array's type), Acc, kReads (how many arrays are read)
 //   row_length(a), column_stride(a, operand), wants_gradient(a), has_totals(a)
 //   input_of<k>(a), operand k; gradient_of<k>(a), operand gradient_operand(k), null if not wanted
@@ -26,8 +27,6 @@ constexpr int kWidth = 16 / sizeof(Real);
 constexpr int kCluster = kGroup > kThreads ? kGroup / kThreads : 1;
 constexpr int kRowsPerBlock = kGroup < kThreads ? kThreads / kGroup : 1;
 constexpr int kWarps = kThreads / 32;
-// Elements before the first piece and after the last, for each thread.
-constexpr int kEdges = kAligned ? 0 : (2 * (kWidth - 1) + kGroup - 1) / kGroup;
 static_assert(kGroup <= 32 || kGroup >= kThreads, "a row wider than a warp takes whole blocks");
 static_assert((kAcross ? kThreads : 33) * sizeof(Stats) <= kExchangeBytes, "room for merge_group");
 

@@ -48,7 +48,7 @@ FORMULA_CASES = [
     FormulaCase("mixed types", POINTWISE, [(301, 7)] * 2, (F16, F64)),
     FormulaCase("sliced and offset", POINTWISE, [(37, 29)] * 2, (F16, F32), (sliced, offset)),
     FormulaCase("transposed", POINTWISE, [(37, 29)] * 2, (F32, F32), (transposed, stepped)),
-    FormulaCase("summed down columns", POINTWISE, [(3001, 24), (24,)], (F32, F32)),
+    FormulaCase("summed down columns", POINTWISE, [(3001, 22), (22,)], (F32, F32)),
     FormulaCase("summed along rows", POINTWISE, [(3, 20001), (3, 1)], (F32, BF16)),
     FormulaCase("summed to one value", POINTWISE, [(), (301, 101)], (F64, F64), device=FEW_BLOCKS),
     FormulaCase("summed on both sides", POINTWISE, [(5, 1, 33, 1), (7, 1, 3)], (F32, F32)),

@@ -67,6 +67,8 @@ def _choose_short_rows(
     # arrays of a half type need more registers to unpack, and so get more lanes.
     each = 2 if are_several and piece_width(layout) == 8 else 4
     group = max(group, min(power_of_two(ceil_div(pieces, each)), 8), 2)
+    if layout.classes < piece_width(layout):  # sharing so little would only repeat the row's work
+        group = 1
     held = ceil_div(pieces, group)
     if not are_several:  # fewer variants to compile
         held = power_of_two(held)
@@ -127,13 +129,16 @@ def rows(
     slot_bytes = threads * piece_bytes
     room = shared_room(limits, resident, KEPT_FOR_L1) - exchange
     on_chip = max(min(slots - held, room // slot_bytes), 0)
+    aligned = _rows_are_aligned(layout)
+    edges = min((1 if across else 2) * (piece_width(layout) - 1), layout.classes)
     return Schedule(
         "rows",
         {
             "kGroup": group,
             "kHeld": held,
             "kLooped": slots > held,
-            "kAligned": _rows_are_aligned(layout),
+            "kAligned": aligned,
+            "kEdges": 0 if aligned else ceil_div(edges, group),
             "kAcross": across,
             "kExchangeBytes": exchange,
             "kPieceBytes": piece_bytes,
