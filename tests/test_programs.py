@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import cupy_losses as cl
+from benchmarks import chart
 from cupy_losses import nn
 from examples import question_answers
 from examples.answer_selection import Encoder
@@ -163,6 +164,22 @@ def test_docstring_examples(module):
     failed, attempted = doctest.testmod(module)
     assert attempted
     assert not failed
+
+
+def test_links_in_the_docs():
+    for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
+            target = path.parent / name if name else path
+            assert target.exists(), (path, name)
+            if anchor:
+                heads = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in heads], path
+
+
+def test_the_chart_shows_the_current_figures():
+    drawn = (chart.DOCS / "speed.svg").read_text()
+    for bar in chart.bars():
+        assert f"{bar.ratio:.2f}x {bar.peer}" in drawn, "run python -m benchmarks.chart"
 
 
 def code_blocks():
