@@ -113,6 +113,13 @@ def test_a_served_source_carries_its_headers():
 
 @given(size=st.integers(1, 2**62), number=st.integers(0, 2**63 - 1))
 def test_division_by_multiplication_is_exact(size, number):
-    magic, shift = encode([Axis(size, ())])[3:5]
+    magic, shift = encode([Axis(size, (1,))])[4:6]
     assert magic < 2**64
     assert ((number * magic >> 64) + number) >> shift == number // size
+
+
+@given(size=st.integers(1, 2**31 - 1), number=st.integers(0, 2**31 - 1))
+def test_the_high_half_of_the_magic_number_divides_small_numbers(size, number):
+    magic, shift = encode([Axis(size, (1,))])[4:6]
+    assert (half := (magic >> 32) + 1) < 2**32
+    assert ((number * half >> 32) + number) >> shift == number // size
