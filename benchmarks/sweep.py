@@ -32,7 +32,7 @@ class Result(NamedTuple):
 
     def over(self, ours: str, other: str) -> float | None:
         if other == "floor":
-            return self.floor and self.times[ours] / self.floor
+            return self.times[ours] / self.floor if self.floor and ours in self.times else None
         if ours not in self.times or other not in self.times:
             return None
         return (self.times[ours] - self.allowance) / self.times[other]
@@ -64,7 +64,8 @@ class Case:
             except Exception as error:
                 print(f"{name} fails on {workload.name}: {error!r:.200}", file=sys.stderr)
                 self.names = [other for other in self.names if other != name]
-        return steps, workload.floor_bytes(*inputs) if isinstance(workload, Drawn) else None
+        has_floor = isinstance(workload, Drawn) and "ours" in steps
+        return steps, workload.floor_bytes(*inputs) if has_floor else None
 
     def measure(self, rate: float) -> Result:
         workload, (steps, moved) = self.workload, self.steps(self.names)

@@ -72,7 +72,9 @@ def _tile(x: Spec, axes: list[Axis], is_planar: bool, loads: int) -> _Tile:
     channel_loads = min(channels.size, 4) if is_planar else 1
     if not is_planar and width * size < 8:
         channel_loads = min(channels.size // width, 4)
-    return _Tile(is_planar, width, min(loads // channel_loads, 8), channel_loads)
+    # Each pixel's sum takes static shared memory, of which there are 48 KiB.
+    most = 4 if is_planar and 8 in (size, width) else 8
+    return _Tile(is_planar, width, min(loads // channel_loads, most), channel_loads)
 
 
 def _lanes(threads: int, tile: _Tile, pixels: int, channels: int, most_inner: int) -> list[int]:

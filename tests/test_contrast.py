@@ -98,3 +98,9 @@ def test_the_gradient_is_laid_out_like_the_input(torch_backend):
 def test_bad_input(backend, x, options, error, message):
     with pytest.raises(error, match=message):
         backend.call(cl.global_contrast, x, **options)
+
+
+@pytest.mark.parametrize(("channels", "dtype"), [(1, torch.float16), (2, torch.float64)])
+def test_few_channels_fit_shared_memory(backend, channels, dtype):
+    x = torch.randn(2, channels, 40, 48).to(dtype)
+    check_op(backend, cl.global_contrast, reference.closed_contrast, [x], normalize=True)

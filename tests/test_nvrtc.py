@@ -77,6 +77,8 @@ CALLS = {
     **{name: formula(name) for name in [*FORMULAS, "hardest of a cluster", "norms"]},
     "linear": both_ways(cl.linear, (2, 3), (8, 3), (8,)),
     "contrast": both_ways(cl.global_contrast, (2, 3, 8), dtype="f4"),
+    "contrast, most pixels": both_ways(cl.global_contrast, (2, 1, 8)),
+    "contrast, widest sums": both_ways(cl.global_contrast, (2, 2, 8), dtype="f8"),
     "info_nce": both_ways(cl.info_nce_loss, (2, 8), (3, 8), symmetric=True),
     "lstm": lambda: nn.LSTM(3, 200, dtype=torch.bfloat16)(torch.ones(2, 3, dtype=torch.bfloat16)),
     "gru": lambda: nn.GRU(3, 20)(torch.ones(2, 3)),

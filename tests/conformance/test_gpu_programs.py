@@ -148,6 +148,7 @@ def test_a_whole_training_step_in_a_torch_graph(subject):
 def test_a_backward_graph_replayed_with_other_upstream_values(subject):
     args = subject.args()
     tensors, _ = subject.leaves(TORCH_CUDA, args)
+    gc.collect()  # or an earlier test's graphs may be destroyed during the capture, which ends it
     graphed = torch.cuda.make_graphed_callables(lambda *t: subject(*t), tuple(tensors))
     tensors, leaves = subject.leaves(TORCH_CUDA, args)
     result = graphed(*tensors)
