@@ -27,7 +27,7 @@ lint: $(VENV)/has-tools
 
 # Every schedule in the simulator, under AddressSanitizer and UBSan. Needs g++.
 sanitize: $(VENV)/has-tools
-	CXX="env -u LD_PRELOAD g++" CUPY_LOSSES_CXXFLAGS="-O1 -fsanitize=address,undefined -fno-sanitize-recover=all" \
+	CXX="env -u LD_PRELOAD g++" CUPY_LOSSES_CXXFLAGS="-O0 -fsanitize=address,undefined -fno-sanitize-recover=all" \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 \
 	$(RUN) pytest --numprocesses auto --maxprocesses 8 --capture sys -k "numpy or sanitizer" \

@@ -26,15 +26,22 @@ LIBRARIES = os.environ.get("CUPY_LOSSES_TEST_NVRTC", "").split()
 A100 = {"max_cluster": 1, "shared_per_block": 166912, "shared_per_multiprocessor": 167936}
 DEVICES = {75: T4, 80: A100, 90: {}, 100: {}}
 # The libraries take turns, since every pair would take twice as long.
-every_target = pytest.mark.parametrize(
-    ("library", "architecture"),
-    list(zip(itertools.cycle(sorted(LIBRARIES, key=os.path.basename)), DEVICES)),
-    ids=lambda value: os.path.basename(str(value)),
+TARGETS = list(zip(itertools.cycle(sorted(LIBRARIES, key=os.path.basename)), DEVICES))
+
+
+def _named(value):
+    return getattr(value, "name", os.path.basename(str(value)))
+
+
+every_target = pytest.mark.parametrize(("library", "architecture"), TARGETS, ids=_named)
+
+
+@pytest.mark.parametrize(
+    ("case", "library", "architecture"),
+    # So do the architectures: each schedule has many cases, and each case gets two.
+    [(case, *target) for i, case in enumerate(CASES) for target in TARGETS[i % 2 :: 2]],
+    ids=_named,
 )
-
-
-@every_target
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_compiles_without_a_warning(library, architecture, case):
     args, options = case.arguments()
     with TORCH_CPU.limited(**DEVICES[architecture] | case.device):
