@@ -158,10 +158,8 @@ class OutputLayerPlan:
         for number, size in enumerate(sizes, 1):
             chunk, slots = self._chunk(size, is_direct), (rows + 4 * first, labels + 4 * first)
             if is_direct:
-                chunk_x, slopes = (
-                    x + first * self._row_bytes[0],
-                    to_input + first * self._row_bytes[1],
-                )
+                chunk_x = x + first * self._row_bytes[0]
+                slopes = to_input + first * self._row_bytes[1]
                 shares = upstream + first * stride * self._size
             else:
                 chunk.gather(stream, size, *slots, x, chunk_x, upstream, upstream_stride, shares)

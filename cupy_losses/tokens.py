@@ -105,9 +105,8 @@ def _of_model(logits: Spec, labels: Spec, name: str, options: Options) -> tuple[
     ignore_index, check, vocabulary = options
     if name == "labels" and not labels.shape:
         raise ValueError("labels must have a last axis of steps, but has shape ()")
-    return _with_tokens(logits, labels, name, vocabulary), Settings(
-        ignore_index, "mean", check=check
-    )
+    settings = Settings(ignore_index, "mean", check=check)
+    return _with_tokens(logits, labels, name, vocabulary), settings
 
 
 def _op(
@@ -142,11 +141,10 @@ def _op(
 
     def plan(site: Site, specs: Specs, options: Options, outputs: Outputs) -> Plan:
         viewed, settings = as_entropy(specs, options)
-        if viewed[0] is not specs[0]:  # the gradient has the same layout, in place or not
-            gradient = viewed[0] and viewed[0]._replace(
-                misalignment=getattr(outputs.gradients[0], "misalignment", 0)
-            )
-            outputs = outputs._replace(gradients=(gradient, *outputs.gradients[1:]))
+        logits, (gradient, *rest) = viewed[0], outputs.gradients
+        if logits and gradient and gradient.shape != logits.shape:  # contiguous, and so viewed too
+            gradient = logits._replace(misalignment=gradient.misalignment)
+            outputs = outputs._replace(gradients=(gradient, *rest))
         return CROSS_ENTROPY.plan(site, viewed, settings, outputs)
 
     inputs = "logits", argument, "weight", "num_items_in_batch"

@@ -82,17 +82,15 @@ def _decode(text: str, tensors: Sequence[Tensor]) -> tuple[Call, tuple[int, ...]
     return (op, tuple(inputs), options, False), given
 
 
+def _spec(value: Tensor | float | None) -> Spec | None:
+    if isinstance(value, Tensor):
+        return spec_of(value.shape, value.stride(), value.dtype)
+    return None if value is None else NUMBER
+
+
 def _describe(call: Call) -> Outputs:
     op, inputs, options, _ = call
-    specs = [
-        spec_of(t.shape, t.stride(), t.dtype)
-        if isinstance(t, Tensor)
-        else None
-        if t is None
-        else NUMBER
-        for t in inputs
-    ]
-    return op.describe(tuple(specs), options)
+    return op.describe(tuple(map(_spec, inputs)), options)
 
 
 def _fake(like: Tensor, spec: Spec | None) -> Tensor:
