@@ -16,7 +16,7 @@ import cupy_losses as cl
 
 from . import formulas, twins
 from .recurrent import Recurrent
-from .workload import BF16, FP16, FP32, FP64, Workload, label
+from .workload import BF16, FP16, FP32, FP64, Workload, label, option_words
 
 Shape = tuple[int, ...]
 
@@ -57,7 +57,7 @@ class Drawn(Workload):
 
     @property
     def name(self) -> str:
-        options = [f"{k}={v}" for k, v in self.options.items() if k != "process_group"]
+        options = option_words(self.options)
         words = [self.op, label(self.shape, self.dtype), self.layout, self.note, *options]
         return " ".join(filter(None, words + ["forward"] * (not self.differentiated)))
 

@@ -12,11 +12,7 @@ from torch import Tensor
 import cupy_losses as cl
 
 from . import twins
-from .workload import BF16, FP16, FP32, Function, Workload, label
-
-
-def _words(options: dict[str, Any]) -> list[str]:
-    return list(map("{}={}".format, options, options.values()))
+from .workload import BF16, FP16, FP32, Function, Workload, label, option_words
 
 
 def _liger_output_layer(input: Tensor, weight: Tensor, target: Tensor) -> Tensor:
@@ -38,7 +34,7 @@ class OutputLayer(Workload):
 
     @property
     def name(self) -> str:
-        words = ["linear_cross_entropy", label(self.shape, self.dtype), *_words(self.options)]
+        words = ["linear_cross_entropy", label(self.shape, self.dtype), *option_words(self.options)]
         words += [f"{self.ignored:.0%} ignored"] * (self.ignored > 0)
         words += ["frozen"] * (self.differentiated == 1)
         return " ".join(words + [f"times {self.upstream}"] * bool(self.upstream))
@@ -79,7 +75,7 @@ class OnLogits(Workload):
 
     @property
     def name(self) -> str:
-        return " ".join([self.op, label(self.shape, self.dtype), *_words(self.options)])
+        return " ".join([self.op, label(self.shape, self.dtype), *option_words(self.options)])
 
     def inputs(self) -> tuple[Tensor, ...]:
         torch.manual_seed(0)

@@ -11,7 +11,7 @@ from torch import Tensor
 import cupy_losses as cl
 
 from . import twins
-from .workload import BF16, FP32, Workload, label
+from .workload import BF16, FP32, Workload, label, option_words
 
 _WITH_TARGET = ("margin_ranking_loss", "cosine_embedding_loss")
 
@@ -35,7 +35,7 @@ class Ranking(Workload):
         words = [self.op, label(self.shapes[-1], self.dtype)]
         if self.op == "info_nce_loss" and self.shapes[0] != self.shapes[1]:
             words.append(f"{self.shapes[0][0]} queries")
-        return " ".join([*words, *(f"{name}={value}" for name, value in self.options.items())])
+        return " ".join([*words, *option_words(self.options)])
 
     def inputs(self) -> tuple[Tensor, ...]:
         torch.manual_seed(0)

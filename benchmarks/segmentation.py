@@ -12,7 +12,7 @@ from torch import Tensor
 import cupy_losses as cl
 
 from . import twins
-from .workload import BF16, FP32, Function, Workload, label
+from .workload import BF16, FP32, Function, Workload, label, option_words
 
 
 @dataclass
@@ -30,11 +30,7 @@ class Segmentation(Workload):
 
     @property
     def name(self) -> str:
-        words = [
-            self.op,
-            label(self.shape, self.dtype),
-            *map("{}={}".format, self.options, self.options.values()),
-        ]
+        words = [self.op, label(self.shape, self.dtype), *option_words(self.options)]
         words += ["channels-last"] * self.channels_last + [f"x{self.ratio}"] * (self.ratio > 1)
         return " ".join(words)
 

@@ -19,6 +19,10 @@ def label(shape: tuple[int, ...], dtype: torch.dtype) -> str:
     return f"{'x'.join(map(str, shape))} {_SHORT[dtype]}"
 
 
+def option_words(options: dict[str, Any]) -> list[str]:
+    return [f"{name}={value}" for name, value in options.items() if name != "process_group"]
+
+
 class Workload(ABC):
     group: str
     ours: Function
