@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from . import _schedules
 from ._checks import accumulator
+from ._grid import Grid
+from ._labels import NO_LABELS, checked_type
 from ._positions import axes_of, encode
-from ._schedules import Schedule
-from .interop.op import Outputs, Specs
-from .interop.spec import ITEMSIZE, NUMBER, Spec, dense, memory_order
+from ._schedules import Layout, Schedule
+from .interop.op import Specs
+from .interop.spec import FLOATS, ITEMSIZE, NUMBER, Spec, dense, memory_order
 from .kernels_cu.arguments import Value
+from .kernels_cu.device import Device
+from .kernels_cu.limits import DeviceLimits
 from .kernels_cu.sources import Program
 
+MAX_CLASSES = 2**30
 _OPERANDS = 5  # `Operand` in cross_entropy.cuh
 PER_CALL = (
     *("input", "target", "weight", "saved", "input_grad", "target_grad"),
@@ -36,8 +42,8 @@ class Settings(NamedTuple):
     selects: bool = False
     temperature: float = 1.0
     sign: float = 1.0  # of the result
-    # What errors call the target. With "labels", a position's label is the next in the last axis.
-    argument: str = "target"
+    argument: str = "target"  # what errors call the labels
+    shifts: bool = False  # a position's label is the next in the last axis
     sharded: bool = False
 
 
@@ -46,58 +52,47 @@ def class_axis(input: Spec, class_dim: int) -> int:
 
 
 def layout_of(
-    input: Spec,
-    target: Spec,
-    soft: bool,
-    axis: int,
-    outputs: Outputs,
-    is_capped: bool = False,
-    by_images: bool = False,
-) -> _schedules.Layout:
+    input: Spec, probabilities: Spec | None, axis: int, gradients: Specs, by_images: bool = False
+) -> Layout:
     """The five operands of cross_entropy.cuh, in the input's order in memory. `by_images` keeps the
     first dimension outermost, and apart."""
-
-    def across_classes(spec: Spec) -> Spec:
-        return spec._replace(strides=(*spec.strides[:axis], 0, *spec.strides[axis:]))
-
-    input_grad, target_grad = outputs.gradients[:2]
+    (input_grad, target_grad), acc = gradients[:2], accumulator(input)
     assert input_grad is not None
-    specs = (
-        input,
-        target if soft else across_classes(target),
-        input_grad,
-        target_grad or input_grad,
-        across_classes(dense(input.shape[:axis] + input.shape[axis + 1 :], outputs.result.dtype)),
-    )
-    dims = [dim for dim in memory_order(input) if dim != axis and (dim or not by_images)]
-    axes = (axes_of(input.shape, [0], specs) if by_images else []) + axes_of(
-        input.shape, dims, specs
-    )
+    result = dense((*input.shape[:axis], 1, *input.shape[axis + 1 :]), acc)
+    specs = input, probabilities or input, input_grad, target_grad or input_grad, result
+    dims = [0] * by_images + [d for d in memory_order(input) if d != axis and d >= by_images]
+    axes = axes_of(input.shape, dims[by_images:], specs)
     operands = [
         _schedules.Operand(slot, spec.strides[axis], ITEMSIZE[spec.dtype], spec.misalignment)
         for slot, spec in enumerate(specs[:4])
     ]
-    used, size = 2 if soft else 1, ITEMSIZE[input.dtype]
-    return _schedules.Layout(
+    long_dims = [dim for dim in dims if input.shape[dim] > 1]
+    return Layout(
         input.shape[axis],
-        axes,
-        operands[:used],
+        axes_of(input.shape, [0], specs) + axes if by_images else axes,
+        operands[: 2 if probabilities else 1],
         operands[2 : 4 if target_grad else 3],
-        ITEMSIZE[outputs.result.dtype],
-        is_costly=not soft and (input.dtype == "float64" or (is_capped and size == 2)),
+        ITEMSIZE[acc],
+        is_in_order=long_dims == sorted(long_dims),
     )
 
 
-def variant_of(specs: Specs, labels: Spec, soft: bool, settings: Settings) -> dict[str, str | int]:
+def labels_of(target: Spec) -> Spec:
+    return NO_LABELS if target.dtype in FLOATS else target
+
+
+def variant_of(specs: Specs, classes: int, soft: bool, settings: Settings) -> dict[str, str | int]:
     """What cross_entropy.cuh needs, for its input, target, weight and normalizer."""
     input, target, weight, normalizer = specs
     assert input is not None
     assert target is not None
+    checked = checked_type(MAX_CLASSES if settings.sharded else classes)
     return {
         "Real": input.dtype,
         "Acc": accumulator(input),
-        "Target": target.dtype,
-        "Label": labels.dtype,
+        "Target": target.dtype if soft else checked,
+        "Label": labels_of(target).dtype,
+        "Checked": checked,
         "Weight": weight.dtype if weight else "float32",
         "Normalizer": normalizer.dtype if normalizer and normalizer is not NUMBER else "int64",
         "kOperands": _OPERANDS,
@@ -109,7 +104,6 @@ def variant_of(specs: Specs, labels: Spec, soft: bool, settings: Settings) -> di
         "kFocal": settings.gamma > 0,
         "kSelects": settings.selects,
         "kTempered": settings.temperature != 1,
-        "kShifted": settings.argument == "labels",
         "kSharded": settings.sharded,
     }
 
@@ -120,13 +114,10 @@ def program_of(variant: dict[str, str | int], schedule: Schedule, code: str = ""
     return Program(f"cross_entropy_{schedule.name}.cu", settings, schedule.cluster, code)
 
 
-def fields_of(
-    classes: int, rule: list[int], weight: Spec | None, settings: Settings
-) -> dict[str, Value]:
+def fields_of(classes: int, weight: Spec | None, settings: Settings) -> dict[str, Value]:
     """The fields of `Args` before those of each call. The caller replaces the first five."""
     return {
         **{"positions": (), "class_stride": (), "on_chip": 0, "extra": (), "saves_totals": False},
-        "rule": rule,
         "weight_stride": weight.strides[0] if weight else 0,
         "target_share": settings.sign * (1 - settings.label_smoothing),
         "uniform_share": settings.label_smoothing / max(classes, 1),
@@ -140,8 +131,41 @@ def fields_of(
     }
 
 
-def fields_of_layout(layout: _schedules.Layout, schedule: Schedule) -> dict[str, Value]:
+def fields_of_layout(layout: Layout, schedule: Schedule) -> dict[str, Value]:
     strides = [0] * 4
     for operand in layout.reads + layout.writes:
         strides[operand.slot] = operand.class_stride
     return {"positions": encode(layout.axes), "class_stride": strides, "on_chip": schedule.on_chip}
+
+
+class MainKernel:
+    """Cross-entropy itself on the schedule that `choose` gives, for arrays as in `variant_of`."""
+
+    def __init__(
+        self,
+        device: Device,
+        specs: Specs,
+        gradients: Specs,
+        settings: Settings,
+        choose: Callable[[Layout, DeviceLimits], Schedule],
+    ) -> None:
+        input, target, weight, _ = specs
+        assert input is not None
+        assert target is not None
+        soft, axis = target.dtype in FLOATS, class_axis(input, settings.class_dim)
+        size = ITEMSIZE[input.dtype]
+        layout = layout_of(input, target if soft else None, axis, gradients)._replace(
+            is_costly=not soft and (size == 8 or (size == 2 and settings.softcap is not None))
+        )
+        self.classes, self.positions, self._device = layout.classes, layout.positions, device
+        self.schedule = schedule = choose(layout, device.limits)
+        self.program = program_of(variant_of(specs, self.classes, soft, settings), schedule)
+        if settings.sharded:
+            self.program = self.program._replace(file="vocab_parallel.cu")
+        self.fields = fields_of(self.classes, weight, settings) | fields_of_layout(layout, schedule)
+
+    def grid(self, saves_totals: bool, **fields: Value) -> Grid:
+        kernel = self._device.kernel(self.program, f"cross_entropy{self.schedule.entry_suffix}")
+        fields = self.fields | fields | {"saves_totals": saves_totals}
+        packer = kernel.arguments.bind(fields, PER_CALL)
+        return Grid(kernel, packer, self.schedule, self.positions, not saves_totals)

@@ -11,7 +11,7 @@ from . import _checks, _schedules
 from . import _cross_entropy_kernel as entropy
 from ._grid import block_for
 from ._label_maps import label_map
-from ._labels import NO_LABELS, LabelCheck, label_rule
+from ._labels import LabelCheck, checked_bytes, label_rule
 from ._schedules import ceil_div
 from ._sums import Sum
 from .interop.op import Array, Backward, Forward, Options, Outputs, Specs
@@ -61,11 +61,13 @@ def target_of(input: Spec, target: Spec, settings: DiceSettings) -> tuple[Spec, 
     return label_map(input, target), False
 
 
-def saved_offsets(input: Spec, settings: DiceSettings) -> list[int]:
-    """Of the label check's header, and of dice_totals.cuh's rows of sums and slopes."""
+def saved_offsets(input: Spec, target: Spec, settings: DiceSettings) -> list[int]:
+    """Of the check's header, of dice_totals.cuh's rows of sums and slopes, and of any labels."""
+    target, is_dense = target_of(input, target, settings)
+    checked = 0 if is_dense else checked_bytes(target, input.shape[1])
     groups = 1 if settings.batch else input.shape[0]
     slopes = groups * input.shape[1] * 2 * ITEMSIZE[_checks.accumulator(input)]
-    return offsets_of(32, groups * (3 * input.shape[1] + 3) * 8, slopes)
+    return offsets_of(32, groups * (3 * input.shape[1] + 3) * 8, slopes, checked)
 
 
 class _Main(NamedTuple):
@@ -84,25 +86,27 @@ class DicePlan:
         assert given is not None
         device, limits, acc = site.device, site.device.limits, _checks.accumulator(input)
         target, is_dense = target_of(input, given, settings)
-        labels = NO_LABELS if target.dtype in FLOATS else target
+        labels = entropy.labels_of(target)
         (images, classes), is_sigmoid = input.shape[:2], settings.activation == "sigmoid"
         groups, width = 1 if settings.batch else images, 3 * classes + 3
         self._site, self._group = site, settings.group
         self.one_pass: Collection[int] = () if settings.reduction == "none" else (0,)
         self.guess_key: Hashable = (classes, input.dtype, options)
-        _, self._sums, self._saved_slopes, end = saved_offsets(input, settings)
+        _, self._sums, self._saved_slopes, end, _ = saved_offsets(input, given, settings)
+        self._checked = 0 if is_dense else end
         self._sums_end = self._sums + 8 * groups * width
 
         with_entropy = settings.lambda_ce > 0
         plain = entropy.Settings(settings.ignore_index, "sum")
         rule = label_rule(labels, 2 if is_dense else classes, settings.ignore_index)
-        variant = entropy.variant_of((input, target, weight, None), labels, is_dense, plain)
+        variant = entropy.variant_of((input, target, weight, None), classes, is_dense, plain)
         variant |= {"kSigmoid": is_sigmoid, "kSquared": settings.squared_pred}
         variant |= {"kWithEntropy": with_entropy, "kIntegerTarget": labels is target}
-        layout = entropy.layout_of(input, target, is_dense, 1, outputs, by_images=True)
+        probabilities = target if is_dense else None
+        layout = entropy.layout_of(input, probabilities, 1, outputs.gradients, by_images=True)
         positions = layout.positions // max(groups, 1)
         # Without that term its weights are never used, and may lack the background's.
-        fields = entropy.fields_of(classes, rule, weight if with_entropy else None, plain)
+        fields = entropy.fields_of(classes, weight if with_entropy else None, plain)
 
         def main(is_forward: bool) -> _Main:
             own = layout._replace(stats_values=7, per_class=3 * is_forward)
@@ -173,12 +177,14 @@ class DicePlan:
         self._is_empty = not count(input.shape)
 
     def forward(self, call: Forward) -> list[Array]:
-        stream, inputs, saved = call.stream, call.inputs, call.saved
-        (_, target, weight), sums, made = inputs, saved + self._sums, [self._new_rows()]
+        stream, saved, scratch = call.stream, call.saved, call.scratch
+        (x, target, weight), sums, made = call.inputs, saved + self._sums, [self._new_rows()]
         rows, weighs = self._site.backend.address(made[0]), weight if self._weighs_labels else 0
+        checked = self._checked and saved + self._checked
         box = self._check.start(
-            stream, call.capturing, target, weighs, 0, self._denominator, call.scratch, saved
+            stream, call.capturing, target, weighs, 0, self._denominator, scratch, saved, checked
         )
+        inputs = x, checked or target, weight
         self._tally(stream, *inputs, saved, 0, 0, 1.0, 0, 0, 0, 0, 0, rows)
         made += self._add_rows(stream, rows, sums)
         if self._group is not None:  # before a bad label raises, or the others would wait for ever
@@ -206,6 +212,7 @@ class DicePlan:
                 call.stream, sums, call.inputs[2], 0, upstream, call.upstream_stride, 0, slopes
             )
             upstream, assumed = 0, 1.0
-        addresses = *call.inputs, saved, call.gradients[0], 0
+        (x, target, weight), checked = call.inputs, self._checked and saved + self._checked
+        addresses = x, checked or target, weight, saved, call.gradients[0], 0
         launch(call.stream, *addresses, assumed, 0, 0, upstream, 0, call.hint, slopes)
         return made

@@ -16,9 +16,18 @@ NO_LABELS = Spec((0,), (0,), "int64")
 _CENSUS_BYTES, _HEADER_BYTES = 16, 32
 _LABELS_PER_THREAD = 16  # with no more than this in one block, a second launch would cost more
 _CHECK_FIELDS = (
-    *("labels", "weight", "normalizer", "denominator"),
+    *("labels", "checked", "weight", "normalizer", "denominator"),
     *("censuses", "header", "mailbox", "owner"),
 )
+
+
+def checked_type(classes: int) -> str:
+    """`Checked` in labels.cuh."""
+    return "int8" if classes <= 2**7 else "int16" if classes <= 2**15 else "int32"
+
+
+def checked_bytes(labels: Spec, classes: int) -> int:
+    return count(labels.shape) * INTEGERS[checked_type(classes)] if labels.dtype in INTEGERS else 0
 
 
 def label_rule(labels: Spec, classes: int, ignore_index: int) -> list[int]:
@@ -62,6 +71,7 @@ class LabelCheck:
         divide_by_weight: bool,
         deferred: bool,
         argument: str = "target",
+        shifts: bool = False,
     ) -> None:
         total = count(labels.shape)
         self._device, self._deferred = device, deferred or total == 0
@@ -77,6 +87,7 @@ class LabelCheck:
                 "weight_stride": weight_stride,
                 "reduced": reduced,
                 "divide_by_weight": divide_by_weight,
+                "steps": labels.shape[-1] if shifts else 0,
                 "parts": parts,
             },
             _CHECK_FIELDS,
@@ -97,6 +108,7 @@ class LabelCheck:
         denominator: float,
         scratch: int,
         header: int,
+        checked: int = 0,
     ) -> Mailbox | None:
         """Returns the mailbox to wait on, once the main kernel is queued, unless nothing waits.
 
@@ -106,9 +118,9 @@ class LabelCheck:
             normalizer, denominator = 0, normalizer
         deferred = self._deferred or capturing
         box = mailbox_for(self._device, not deferred)
-        values = (labels, weight, normalizer, denominator, scratch, header, box.address, box.owner)
+        values = labels, checked, weight, normalizer, denominator, scratch, header
         for launch in self._launches:
-            launch(stream, *values)
+            launch(stream, *values, box.address, box.owner)
         if deferred:
             return None
         box.record(stream)
@@ -121,7 +133,7 @@ class LengthCheck:
     @staticmethod
     def settings(lengths: Spec | None, accumulator: str) -> dict[str, str | int]:
         """What labels.cuh needs, besides kOperands."""
-        types = {"Acc": accumulator, "Label": (lengths or NO_LABELS).dtype}
+        types = {"Acc": accumulator, "Label": (lengths or NO_LABELS).dtype, "Checked": "int8"}
         return {**types, "Weight": "float32", "Normalizer": "int64", "kWeighted": False}
 
     def __init__(

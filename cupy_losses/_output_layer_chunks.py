@@ -5,13 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from . import _checks, _schedules
-from . import _cross_entropy_kernel as entropy
-from ._grid import Grid
-from ._labels import label_rule
+from ._cross_entropy_kernel import MainKernel, Settings
 from ._positions import axes_of, encode
 from ._schedules import ceil_div, power_of_two
 from .interop.blas import SplitProduct, matrix, transposed
-from .interop.op import Outputs, Specs
+from .interop.op import Specs
 from .interop.site import Site
 from .interop.spec import ITEMSIZE, Spec, dense, offsets_of
 from .kernels_cu.device import Launch
@@ -50,7 +48,7 @@ class Layer(NamedTuple):
     site: Site
     program: Program  # of linear_cross_entropy.cu
     specs: Specs  # of the op's inputs
-    settings: entropy.Settings
+    settings: Settings
     weights: Spec  # as a `matrix`
     sums: Specs  # where the gradients add up
 
@@ -98,7 +96,6 @@ class Chunk:
         self.new_memory = [site.allocator(dense((end,), "uint8")) for end in self.offsets[-2:]]
         self.ones = dense((rows,), dtype)
 
-        self.gather = layer.mover("gather_rows", rows, features, input.strides[-1])
         self.spread_bias = None
         if bias or not features:  # cuBLAS is not asked for an empty sum
             stride = bias.strides[0] if bias else 0
@@ -117,13 +114,6 @@ class Chunk:
 
         # Cross-entropy on the slots' labels, which writes the gradient over the logits.
         view, labels = Spec((rows, classes), (_pitch(classes), 1), dtype), dense((rows,), "int32")
-        settings = layer.settings._replace(reduction="none")
-        layout = entropy.layout_of(
-            view, labels, False, 1, Outputs(dense((), acc), 0, (view, None)), bool(settings.softcap)
-        )
-        schedule = _schedules.choose_rows(layout, site.device.limits)
-        variant = entropy.variant_of((view, labels, weight, None), labels, False, settings)
-        kernel = site.device.kernel(entropy.program_of(variant, schedule), "cross_entropy")
-        fields = entropy.fields_of(classes, label_rule(labels, classes, -1), weight, settings)
-        fields |= entropy.fields_of_layout(layout, schedule)
-        self.entropy = Grid(kernel, kernel.arguments.bind(fields, entropy.PER_CALL), schedule, rows)
+        specs, settings = (view, labels, weight, None), layer.settings._replace(reduction="none")
+        main = MainKernel(site.device, specs, (view, None), settings, _schedules.choose_rows)
+        self.entropy = main.grid(saves_totals=False)

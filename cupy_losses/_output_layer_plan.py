@@ -10,7 +10,7 @@ from typing import Any
 from . import _checks
 from ._cross_entropy_kernel import Settings, variant_of
 from ._grid import block_for
-from ._labels import LabelCheck, label_fields, label_rule
+from ._labels import LabelCheck, checked_type, label_fields, label_rule
 from ._output_layer_chunks import Chunk, Layer, chunk_sizes, default_rows
 from ._schedules import ceil_div
 from .interop.blas import as_matrix, blas_for, matrix
@@ -69,10 +69,12 @@ class OutputLayerPlan:
         self._reduced = reduced = settings.reduction != "none"
         self.one_pass: Collection[int] = _DIFFERENTIABLE if reduced else ()
         self._saved = saved_offsets(rows)[:-1]
-        self._size = ITEMSIZE[outputs.result.dtype]
+        self._size, self._label_size = (
+            ITEMSIZE[each] for each in (outputs.result.dtype, checked_type(classes))
+        )
 
-        variant = variant_of((input, target, weight, normalizer), target, False, settings)
-        needed = "Real", "Acc", "Label", "Weight", "Normalizer", "kWeighted"
+        variant = variant_of((input, target, weight, normalizer), classes, False, settings)
+        needed = "Real", "Acc", "Label", "Checked", "Weight", "Normalizer", "kWeighted"
         program = Program(
             "linear_cross_entropy.cu", (*((n, variant[n]) for n in needed), ("kOperands", 1))
         )
@@ -129,7 +131,10 @@ class OutputLayerPlan:
         weights = in_place or matrix(classes, features, dtype)
         layer = Layer(site, program, specs, settings, weights, sums)
         self._chunk = lru_cache(maxsize=128)(partial(Chunk, layer))
-        self._scatter = layer.mover("scatter_rows", min(rows, self._most), features, 1)
+        self._gather, self._scatter = (
+            layer.mover(name, min(rows, self._most), features, stride)
+            for name, stride in (("gather_rows", input.strides[-1]), ("scatter_rows", 1))
+        )
 
     def _run_chunks(
         self, call: Forward | Backward, kept: int | None, losses: int, sums: Addresses
@@ -156,13 +161,14 @@ class OutputLayerPlan:
             made.append(site.filled(largest.ones, 1.0))
         blas, first, stride = blas_for(site, stream), 0, upstream_stride if is_direct else 1
         for number, size in enumerate(sizes, 1):
-            chunk, slots = self._chunk(size, is_direct), (rows + 4 * first, labels + 4 * first)
+            chunk = self._chunk(size, is_direct)
+            slots = rows + 4 * first, labels + self._label_size * first
             if is_direct:
                 chunk_x = x + first * self._row_bytes[0]
                 slopes = to_input + first * self._row_bytes[1]
                 shares = upstream + first * stride * self._size
             else:
-                chunk.gather(stream, size, *slots, x, chunk_x, upstream, upstream_stride, shares)
+                self._gather(stream, size, *slots, x, chunk_x, upstream, upstream_stride, shares)
             if chunk.spread_bias:
                 chunk.spread_bias(stream, size, 0, 0, bias, logits, 0, 0, 0)
             chunk.project(blas, logits, chunk_x, weights)

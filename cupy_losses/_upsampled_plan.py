@@ -7,11 +7,11 @@ from math import nan
 from ._cross_entropy_kernel import PER_CALL, Settings, fields_of, variant_of
 from ._grid import MOST_BLOCKS, total_launcher
 from ._label_maps import label_map
-from ._labels import LabelCheck, label_rule
+from ._labels import LabelCheck, checked_bytes, label_rule
 from ._schedules import ceil_div, resident_blocks
 from .interop.op import Backward, Forward, Options, Outputs, Specs, TwoPassPlan
 from .interop.site import Site
-from .interop.spec import ITEMSIZE, Spec
+from .interop.spec import ITEMSIZE, Spec, offsets_of
 from .kernels_cu.arguments import Value
 from .kernels_cu.sources import Program
 
@@ -28,12 +28,12 @@ def _even_share(total: int, most: int) -> int:
 def _scale(input: Spec, labels: Spec, gradient: Spec, dim: int, aligned: bool) -> list[float]:
     """The fields of `Scale`, for a dimension counted from the end, which the arrays may lack."""
     if len(input.shape) + dim < 2:
-        return [1, 1, 1, 0, 1, 1.0, 0, 0, 0]
+        return [1, 1, 1, 0, 1, 1.0, 0, 0]
     inputs, outputs = input.shape[dim], labels.shape[dim]
     step, shift, divisor = 2 * inputs, inputs - outputs, 2 * outputs
     if aligned:
         step, shift, divisor = inputs - 1, 0, max(outputs - 1, 1)
-    strides = (spec.strides[dim] for spec in (input, labels, gradient))
+    strides = (spec.strides[dim] for spec in (input, gradient))
     return [inputs, outputs, step, shift, divisor, 1 / divisor, *strides]
 
 
@@ -50,7 +50,7 @@ class UpsampledPlan(TwoPassPlan):
         if labels.shape[-1] <= 4 * input.shape[-1]:  # then a narrow tile still has little edge
             threads = min(threads, 64)
         chunk = 4 * _even_share(ceil_div(classes, 4), _CHUNK // size)
-        variant = variant_of((input, labels, weight, None), labels, False, settings)
+        variant = variant_of((input, labels, weight, None), classes, False, settings)
         variant |= {
             "kThreads": threads,
             "kForwardThreads": forward_threads,
@@ -76,10 +76,9 @@ class UpsampledPlan(TwoPassPlan):
         rows = _even_share(height, min(max(height // wanted, 4), _TILE_ROWS))
         tiles = others * ceil_div(height, rows)
 
-        rule = label_rule(labels, classes, settings.ignore_index)
-        strides = [spec.strides[0] for spec in (input, labels, gradient)]
+        strides = [spec.strides[0] for spec in (input, gradient)]
         extra = [*(field for scale in scales for field in scale), images, *strides, rows, columns]
-        fields: dict[str, Value] = fields_of(classes, rule, weight, settings)
+        fields: dict[str, Value] = fields_of(classes, weight, settings)
         fields |= {"extra": extra, "positions": [tiles]}
         fields["class_stride"] = [input.strides[1], 0, gradient.strides[1]]
 
@@ -95,21 +94,24 @@ class UpsampledPlan(TwoPassPlan):
             device,
             program,
             labels,
-            rule,
+            label_rule(labels, classes, settings.ignore_index),
             weight.strides[0] if weight else 0,
             reduced=reduced,
             divide_by_weight=settings.reduction == "mean",
             deferred=settings.check == "deferred",
         )
-        self.scratch_bytes = max(self._check.scratch_bytes, 8 * blocks)
+        _, self._checked, self.scratch_bytes = offsets_of(
+            max(self._check.scratch_bytes, 8 * blocks), checked_bytes(labels, classes)
+        )
 
     def forward(self, call: Forward) -> None:
-        stream, inputs, saved, scratch = call.stream, call.inputs, call.saved, call.scratch
+        stream, saved, scratch = call.stream, call.saved, call.scratch
+        (x, labels, weight), checked = call.inputs, scratch + self._checked
         box = self._check.start(
-            stream, call.capturing, inputs[1], inputs[2], 0, 1.0, scratch, saved
+            stream, call.capturing, labels, weight, 0, 1.0, scratch, saved, checked
         )
         losses = scratch if self._total else call.result
-        self._forward(stream, *inputs, saved, 0, 0, 1.0, losses, 0, 0, 0, 0, 0)
+        self._forward(stream, x, checked, weight, saved, 0, 0, 1.0, losses, 0, 0, 0, 0, 0)
         if self._total:
             self._total(stream, scratch, saved, call.result)
         if box:

@@ -5,14 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from . import _checks
-from ._cross_entropy_kernel import Settings, class_axis
-from ._cross_entropy_plan import SAVES_TOTALS_FROM, CrossEntropyPlan
+from ._cross_entropy_kernel import MAX_CLASSES, Settings, class_axis
+from ._cross_entropy_plan import CrossEntropyPlan, saved_offsets
 from ._positions import MAX_AXES
 from .interop.dispatch import operation
 from .interop.op import Array, Call, Op, Options, Outputs, Specs
-from .interop.spec import FLOATS, ITEMSIZE, NUMBER, NUMERIC, Spec, count, dense, memory_order
+from .interop.spec import FLOATS, NUMBER, NUMERIC, Spec, count, dense, memory_order
 
-MAX_CLASSES = 2**30
 _LARGEST_OPTION = 1e30  # leaves room in float32
 
 
@@ -142,10 +141,9 @@ def _describe(specs: Specs, options: Options) -> Outputs:
             raise ValueError(f"normalizer must be one value, but has shape {normalizer.shape}")
 
     dtype, order = _checks.accumulator(input), memory_order(input)
-    totals = count(positions) if classes >= SAVES_TOTALS_FROM else 0
     return Outputs(
         result=dense(positions if settings.reduction == "none" else (), dtype),
-        saved_bytes=4 * ITEMSIZE[dtype] * (1 + totals),  # a Header, and each position's Totals
+        saved_bytes=saved_offsets(input, target, classes, count(positions))[1],
         gradients=(
             dense(input.shape, input.dtype, order),
             dense(input.shape, target.dtype, order) if target.dtype in FLOATS else None,

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from . import _checks
+from ._cross_entropy_kernel import MAX_CLASSES
 from ._info_nce_plan import InfoNcePlan, saved_offsets
-from .classification import MAX_CLASSES
 from .interop.dispatch import is_autocast, operation
 from .interop.op import Array, Call, Op, Options, Outputs, Specs
 from .interop.spec import NUMBER, count, dense

@@ -175,7 +175,7 @@ def _describe(specs: Specs, options: Options) -> Outputs:
     unreduced = (*([] if settings.batch else [images]), scored, *[1] * len(pixels))
     return Outputs(
         dense(unreduced if settings.reduction == "none" else (), dtype),
-        saved_offsets(input, settings)[-1],
+        saved_offsets(input, target, settings)[-1],
         (dense(shape, input.dtype, [0, *order]), None, None),
     )
 

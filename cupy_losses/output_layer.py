@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from . import _checks
+from ._cross_entropy_kernel import MAX_CLASSES
 from ._output_layer_plan import OutputLayerPlan, early_specs, saved_offsets
 from ._positions import MAX_AXES
-from .classification import CROSS_ENTROPY, MAX_CLASSES, checked_normalizer
+from .classification import CROSS_ENTROPY, checked_normalizer
 from .interop.dispatch import operation
 from .interop.op import Array, Call, Op, Options, Outputs, Specs
 from .interop.spec import count, dense

@@ -103,10 +103,15 @@ def _of_log_probs(logits: Spec, tokens: Spec, name: str, options: Options) -> tu
 
 def _of_model(logits: Spec, labels: Spec, name: str, options: Options) -> tuple[Spec, Settings]:
     ignore_index, check, vocabulary = options
-    if name == "labels" and not labels.shape:
-        raise ValueError("labels must have a last axis of steps, but has shape ()")
     settings = Settings(ignore_index, "mean", check=check)
     return _with_tokens(logits, labels, name, vocabulary), settings
+
+
+def _of_unshifted(logits: Spec, labels: Spec, name: str, options: Options) -> tuple[Spec, Settings]:
+    if not labels.shape:
+        raise ValueError(f"{name} must have a last axis of steps, but has shape ()")
+    logits, settings = _of_model(logits, labels, name, options)
+    return logits, settings._replace(shifts=True)
 
 
 def _op(
@@ -156,5 +161,5 @@ def _vocabulary(size: Any) -> int | None:
 
 
 _LOG_PROBS = _op("token_log_probs", "tokens", _checks.temperature, _of_log_probs)
-_CAUSAL = _op("causal_lm_loss", "labels", _vocabulary, _of_model)
+_CAUSAL = _op("causal_lm_loss", "labels", _vocabulary, _of_unshifted)
 _SHIFTED = _op("causal_lm_loss with shift_labels", "shift_labels", _vocabulary, _of_model)

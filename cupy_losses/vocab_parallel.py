@@ -6,12 +6,11 @@ from math import nan
 from typing import Any
 
 from . import _checks, _schedules
-from . import _cross_entropy_kernel as entropy
-from ._cross_entropy_kernel import Settings
-from ._grid import Grid, block_for
+from ._cross_entropy_kernel import MAX_CLASSES, PER_CALL, MainKernel, Settings
+from ._grid import block_for
 from ._groups import group_of, world
-from ._labels import label_fields, label_rule, mailbox_for
-from .classification import CROSS_ENTROPY, MAX_CLASSES, checked_normalizer
+from ._labels import checked_bytes, label_fields, label_rule, mailbox_for
+from .classification import CROSS_ENTROPY, checked_normalizer
 from .interop.dispatch import operation
 from .interop.op import (
     Array,
@@ -25,11 +24,11 @@ from .interop.op import (
     TwoPassPlan,
 )
 from .interop.site import Site
-from .interop.spec import ITEMSIZE, count, offsets_of
+from .interop.spec import ITEMSIZE, Spec, count, offsets_of
 
 _SHARD_BYTES, _OFFER_BYTES = 48, 32  # `Shard` in cross_entropy.cuh, `Offer` in vocab_parallel.cu
 _OFFER_FIELDS = (
-    *("labels", "normalizer", "denominator", "offers", "gathered"),
+    *("labels", "checked", "normalizer", "denominator", "offers", "gathered"),
     *("shard", "header", "mailbox", "owner"),
 )
 
@@ -68,6 +67,11 @@ def vocab_parallel_cross_entropy(
     return _VOCAB_PARALLEL, inputs, options, _checks.flag("inplace_backward", inplace_backward)
 
 
+def _checked_offset(shard: Spec) -> int:
+    """The saved state is the Shard, a Header, each row's Totals, and the checked labels."""
+    return _SHARD_BYTES + 4 * ITEMSIZE[_checks.accumulator(shard)] * (1 + count(shard.shape[:-1]))
+
+
 def _describe(specs: Specs, options: Options) -> Outputs:
     (shard, target, _, _), most = specs, MAX_CLASSES // options[-2]
     assert shard is not None
@@ -79,9 +83,8 @@ def _describe(specs: Specs, options: Options) -> Outputs:
             f"shard must have target's shape {target.shape} and then at most {most} classes, but "
             f"has {shard.shape}"
         )
-    outputs = CROSS_ENTROPY.describe(specs, options[:-3])
-    totals = 4 * ITEMSIZE[outputs.result.dtype] * (1 + count(target.shape))
-    return outputs._replace(saved_bytes=_SHARD_BYTES + totals)  # the Shard, then as cross-entropy's
+    saved = _checked_offset(shard) + checked_bytes(target, MAX_CLASSES)
+    return CROSS_ENTROPY.describe(specs, options[:-3])._replace(saved_bytes=saved)
 
 
 class _Plan(TwoPassPlan):
@@ -94,24 +97,17 @@ class _Plan(TwoPassPlan):
         self._site, self._processes, self._is_empty = site, processes, not classes * rows
         self._reduced, self._deferred = settings.reduction != "none", settings.check == "deferred"
 
-        layout = entropy.layout_of(
-            shard, target, False, len(target.shape), outputs, bool(settings.softcap)
-        )
-        schedule = _schedules.choose_rows(layout, device.limits)
-        program = entropy.program_of(entropy.variant_of(specs, target, False, settings), schedule)
-        program = program._replace(file="vocab_parallel.cu")
-        rule = label_rule(target, classes, settings.ignore_index)
-        fields = entropy.fields_of(classes, rule, None, settings) | {"saves_totals": True}
-        fields |= entropy.fields_of_layout(layout, schedule)
-        main, finish = (device.kernel(program, name) for name in ("cross_entropy", "finish_rows"))
+        main = MainKernel(device, specs, outputs.gradients, settings, _schedules.choose_rows)
+        program, self._checked = main.program, _checked_offset(shard)
         # A shard's statistics are never reduced, and backward ignores the flag.
-        unreduced = main.arguments.bind(fields | {"reduced": False}, entropy.PER_CALL)
-        self._grid = Grid(main, unreduced, schedule, rows, backward_stashes=False)
+        self._grid = main.grid(saves_totals=True, reduced=False)
+        finish = device.kernel(program, "finish_rows")
         threads = min(256, device.limits.max_threads_per_block)
         blocks = min(rows // threads + 1, device.limits.multiprocessors, device.limits.max_grid[0])
-        packer = finish.arguments.bind(fields, entropy.PER_CALL)
+        packer = finish.arguments.bind(main.fields | {"saves_totals": True}, PER_CALL)
         self._finish = finish.launcher(packer, blocks, threads)
 
+        rule = label_rule(target, classes, settings.ignore_index)
         fields = label_fields(program, target, rule, "target") | {
             "reduced": self._reduced,
             "divide_by_weight": settings.reduction == "mean" and normalizer is None,
@@ -145,14 +141,14 @@ class _Plan(TwoPassPlan):
             normalizer, denominator = 0, normalizer
         waits = not (self._deferred or call.capturing)
         box, header = mailbox_for(self._site.device, waits), saved + _SHARD_BYTES
-        stats = scratch + self._stats
-        values = target, normalizer, denominator, scratch, stats, saved, header
+        stats, checked = scratch + self._stats, saved + self._checked
+        values = target, checked, normalizer, denominator, scratch, stats, saved, header
         self._offer(stream, *values, 0, 0)
         self._gather(state, scratch - saved, self._sizes[0])
         self._settle(stream, *values, box.address, box.owner)
         if waits:
             box.record(stream)
-        given = x, target, 0, header, 0, 0, call.assumed
+        given = x, checked, 0, header, 0, 0, call.assumed
         self._grid.loss_only(stream, *given, stats + self._own_stats, 0, 0, 0, 0, saved)
         self._gather(state, stats - saved, self._sizes[1])
         losses, total = (scratch + self._sums, call.result) if self._reduced else (call.result, 0)
@@ -162,7 +158,8 @@ class _Plan(TwoPassPlan):
 
     def backward(self, call: Backward) -> None:
         if call.gradients[0] and not self._is_empty:
-            given = *call.inputs[:2], 0, call.saved + _SHARD_BYTES, call.gradients[0], 0, nan
+            checked, header = call.saved + self._checked, call.saved + _SHARD_BYTES
+            given = call.inputs[0], checked, 0, header, call.gradients[0], 0, nan
             self._grid.backward(call.stream, *given, 0, 0, *call.upstream_fields, call.saved)
 
 

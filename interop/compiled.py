@@ -35,7 +35,7 @@ operators = torch.ops.cupy_losses
 
 # Torch keeps compiled graphs on disk, with the sizes that `describe` gave. Raising this number
 # retires them, when a release changes the outputs or the saved state of a call.
-_REVISION = 2
+_REVISION = 3
 
 
 def apply(call: Call) -> Array:

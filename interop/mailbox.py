@@ -16,7 +16,7 @@ _FULL = 2
 _PER_ALLOCATION = 64
 
 ARGUMENTS = ("target", "lengths", "tokens", "shift_labels", "labels")
-"""What can be checked. Of "labels", the first of each sequence is not."""
+"""What can be checked."""
 
 
 class _Mail(ctypes.Structure):
@@ -46,12 +46,7 @@ _serials = itertools.count(1)
 def _read(mail: _Mail) -> tuple[int, str]:
     """Empties a full mailbox, and returns whom it was for and the message."""
     label = ctypes.c_int64(mail.label).value if mail.is_signed else mail.label
-    name, index = (
-        ARGUMENTS[mail.argument],
-        [*np.unravel_index(mail.position, mail.shape[: mail.rank])],
-    )
-    if name == "labels":
-        index[-1] += 1
+    name, index = ARGUMENTS[mail.argument], np.unravel_index(mail.position, mail.shape[: mail.rank])
     where = f"[{', '.join(map(str, index))}]" if mail.rank else ""
     if name == "lengths":
         message = (

@@ -12,9 +12,9 @@
 //
 // Needs what labels.cuh needs, the types Real and Target, and the flags kSoft (the target holds
 // probabilities), kSmoothed, kCapped, kZLoss, kFocal, kSelects (an ignored position's loss is -1, for
-// selection.cu), kTempered (the logits are divided by a temperature), kShifted (the last position of
-// each sequence has no label) and kSharded (see vocab_parallel.cu). A loss that builds on this one
-// defines OWN_MATH and its `Extra` arguments before including it, and its `Math` after.
+// selection.cu), kTempered (the logits are divided by a temperature) and kSharded (see
+// vocab_parallel.cu). A loss that builds on this one defines OWN_MATH and its `Extra` arguments before
+// including it, and its `Math` after.
 #pragma once
 #include "labels.cuh"
 #include "one_pass.cuh"
@@ -29,7 +29,7 @@ enum Operand { kInput, kTarget, kInputGrad, kTargetGrad, kResult };
 struct alignas(16) Totals { Acc max, rest, picked, mass; };  // picked: z of the label's class
 
 #ifndef OWN_MATH
-struct Extra { i64 steps; };  // of a sequence, with kShifted
+struct Extra { i64 unused; };
 #endif
 
 // This process's place among those that split the classes.
@@ -44,7 +44,6 @@ constexpr int kElsewhere = 0x7fffffff;  // a label that is another process's cla
 struct Args {
   Positions positions;
   Extra extra;
-  LabelRule rule;
   i64 class_stride[kOperands];
   i64 weight_stride;
   Acc target_share;   // 1 - smoothing
@@ -59,7 +58,7 @@ struct Args {
   int saves_totals;  // a Totals for each position follows the header
   int on_chip;       // rows: pieces per thread in shared memory; tiles: positions per tile
   const Real* input;
-  const Target* target;
+  const Target* target;  // the probabilities, or the checked labels
   const Weight* weight;
   Header* saved;
   Real* input_grad;     // null if not wanted
@@ -150,16 +149,11 @@ template <int N, int kStep, bool kRare> struct Bunch {
   }
 };
 
-template <class AnyArgs> DEVICE int label_at(const AnyArgs& a, i64 offset, i64 index) {
-  if constexpr (kShifted) {
-    if (u64(index + 1) % u64(a.extra.steps) == 0) return kIgnored;
-  }
-  LabelRule rule = a.rule;
-  if constexpr (kSharded) rule.classes = shard_of(a).classes;
-  const int label = classify(reinterpret_cast<const Label*>(a.target)[offset], rule);
+DEVICE int label_at(const Args& a, i64 index) {
+  const int label = int(widen(a.target[index]));
   if (!kSharded || label < 0) return label;
   const int own = label - int(shard_of(a).first);
-  return u32(own) < u32(a.classes) ? own : kElsewhere;
+  return label >= shard_of(a).classes ? kBad : u32(own) < u32(a.classes) ? own : kElsewhere;
 }
 
 struct Position {
@@ -169,17 +163,16 @@ struct Position {
   int group;   // of its Range
 
   DEVICE Position() {}
-  DEVICE Position(const Args& a, i64 target_offset, i64 result_offset, bool exists) : index(result_offset) {
+  DEVICE Position(const Args& a, i64 index, bool exists) : index(index) {
     if constexpr (kSoft) label = a.classes > 0 ? 0 : kIgnored;
-    else label = label_at(a, target_offset, index);
+    else label = label_at(a, index);
     if (a.saved->spoiled != 0) label = kBad;
     if (!exists) label = kIgnored;
-    scale = (a.upstream ? a.upstream[index * a.upstream_stride] : a.assumed) * a.saved->inverse;
+    scale = (a.upstream ? a.upstream[a.upstream_stride ? index : 0] : a.assumed) * a.saved->inverse;
     if (kSelects && a.more) scale *= static_cast<const Acc*>(a.more)[index];
   }
 
-  DEVICE Position(const Args& a, const Offsets& offsets, bool exists)
-      : Position(a, offsets.of[kTarget], offsets.of[kResult], exists) {}
+  DEVICE Position(const Args& a, const Offsets& offsets, bool exists) : Position(a, offsets.of[kResult], exists) {}
 
   DEVICE bool kept() const { return label >= 0; }
   DEVICE Totals& saved_totals(const Args& a) const { return reinterpret_cast<Totals*>(a.saved + 1)[index]; }

@@ -128,12 +128,11 @@ DEVICE void process_pixels(const Args& a, const Range& range, i64 number, bool e
   Piece<N> held[kHeld] = {};
   if (exists) load_round(a, offsets, kLooped && has_totals(a) ? last_round : part, held);
 
-  const i64* next = a.positions.axis[a.positions.rank - 1].stride;
   Position at[N];
   Math::Totals totals[N];
 #pragma unroll
   for (int p = 0; p < N; ++p) {
-    at[p] = Position(a, offsets.of[kTarget] + p * next[kTarget], offsets.of[kResult] + p * next[kResult], exists);
+    at[p] = Position(a, (N > 1 ? number : offsets.of[kResult]) + p, exists);
     at[p].group = range.group;
   }
 
@@ -191,7 +190,7 @@ template <int N> DEVICE void process_all(const Args& a) {
 
 // Both forms are compiled together, so that a new image size never waits for the compiler.
 
-// Where every run of kPacked pixels is contiguous and aligned.
+// Where every run of kPacked pixels is contiguous and aligned, and the positions are in C order.
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 cross_entropy_packed(const __grid_constant__ Args a) { process_all<kPacked>(a); }
 

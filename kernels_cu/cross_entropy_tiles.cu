@@ -1,4 +1,4 @@
-// Cross-entropy for short rows that follow each other without gaps, as in channels-last images.
+// Cross-entropy for short rows that follow each other in C order without gaps, as in channels-last images.
 //
 // Such rows straddle 16-byte boundaries. So a block copies a tile of `on_chip` whole rows to shared
 // memory in wide accesses, turns each row into its gradient there, and copies the tile out again.
@@ -39,7 +39,7 @@ template <class T> DEVICE void copy_out(const T* tile, T* to, int count) {
 }
 
 DEVICE Position position_of(const Args& a, const Range& range, i64 number) {
-  Position at(a, locate(a.positions, smaller(number, range.end - 1)), number < range.end);
+  Position at(a, smaller(number, range.end - 1), number < range.end);
   at.group = range.group;
   return at;
 }

@@ -1,7 +1,8 @@
 // The label check that runs before a loss over class labels, and also finds the denominator of
-// its mean.
+// its mean. It leaves the loss the labels as it has classified them, in C order and in the narrowest
+// type: with few classes, reading int64 labels again would be up to a third of the traffic.
 //
-// Needs the types Acc, Label, Weight and Normalizer, and the flag kWeighted.
+// Needs the types Acc, Label, Checked, Weight and Normalizer, and the flag kWeighted.
 #pragma once
 #include "pack.cuh"
 #include "positions.cuh"
@@ -53,8 +54,10 @@ struct CheckArgs {
   i64 weight_stride;
   i64 reduced;  // 0 for reduction "none"
   i64 divide_by_weight;
+  i64 steps;  // unless 0, each position gets the next label of its sequence of so many, or none
   i64 parts;  // blocks of check_labels
   const Label* labels;
+  Checked* checked;  // or null
   const Weight* weight;
   const Normalizer* normalizer;
   double denominator;  // unless the weights or `normalizer` give it
@@ -108,37 +111,39 @@ extern "C" __global__ void __launch_bounds__(1024) check_labels(const __grid_con
     return label < 0 ? 0 : kWeighted && a.weight ? widen(a.weight[label * a.weight_stride]) : 1;
   };
 
-  // Narrow labels are read in packs where they can be, and the rest one by one.
-  constexpr int kWidth = 16 / sizeof(Label);
-  const bool is_run = kWidth > 4 && a.positions.rank == 1 && a.positions.axis[0].stride[0] == 1 && u64(a.labels) % 16 == 0;
+  // In packs where they can be, and the rest one by one. Both go from the end, which leaves in L2 what
+  // the main kernel reads first.
+  constexpr int kWidth = larger(int(16 / sizeof(Label)), 4);
+  const bool is_run = !a.steps && a.positions.rank == 1 && a.positions.axis[0].stride[0] == 1 && u64(a.labels) % 16 == 0;
   const i64 packed = is_run ? count / kWidth * kWidth : 0;
-  for (i64 first = thread * kWidth; first < packed; first += step * kWidth) {
+  for (i64 first = packed - (thread + 1) * kWidth; first >= 0; first -= step * kWidth) {
     const auto pack = Pack<Label, kWidth>::load(a.labels + first, false);
+    Pack<Checked, kWidth> checked;
     Count weight = 0;
     int bad = kWidth;
 #pragma unroll
     for (int i = kWidth - 1; i >= 0; --i) {
       const int label = classify(pack.word[i], a.rule);
-      weight += weight_of(label), bad = label == kBad ? i : bad;
+      weight += weight_of(label), bad = label == kBad ? i : bad, checked.word[i] = label;
     }
+    if (a.checked) *reinterpret_cast<decltype(checked)*>(a.checked + first) = checked;
     if (bad < kWidth) census.first_bad = smaller(census.first_bad, first + bad);
     census.weight += weight;
   }
-  // From the end, which leaves in L2 the labels that the main kernel reads first.
   for (i64 last = count - 1 - thread; last >= packed; last -= kInFlight * step) {
     Label labels[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       labels[i] = a.labels[locate(a.positions, larger(last - i * step, 0ll)).of[0]];
     }
-    Count weight = 0;
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int label = last - i * step >= packed ? classify(labels[i], a.rule) : kIgnored;
-      if (label == kBad) census.first_bad = smaller(census.first_bad, last - i * step);
-      weight += weight_of(label);
+    for (int i = 0; i < kInFlight && last - i * step >= packed; ++i) {
+      const i64 number = last - i * step;
+      const int label = a.steps && number % a.steps == 0 ? kIgnored : classify(labels[i], a.rule);
+      if (a.checked) a.checked[a.steps ? (number ? number : count) - 1 : number] = label;
+      if (label == kBad) census.first_bad = smaller(census.first_bad, number);
+      census.weight += weight_of(label);
     }
-    census.weight += weight;
   }
   census = block_reduce(census, none, merge_censuses);
   if (threadIdx.x != 0) return;

@@ -15,10 +15,10 @@ struct ListArgs {
   const Label* labels;
   const Weight* weight;
   Header* header;
-  Acc* factor;       // from the gradients of forward to those for an upstream value of 1
-  int* rows;         // of the slots
-  int* slot_labels;  // a class, kIgnored or kBad
-  i64* kept;         // in host memory, or null
+  Acc* factor;  // from the gradients of forward to those for an upstream value of 1
+  int* rows;  // of the slots
+  Checked* slot_labels;
+  i64* kept;  // in host memory, or null
 };
 
 // Forward differentiates for an upstream value of 1, but in float16 at the largest scale at which no
@@ -111,7 +111,7 @@ struct MoveArgs {
   i64 lane_bits;
   i64 slots;
   const int* rows;
-  const int* slot_labels;
+  const Checked* slot_labels;
   const void* from;
   void* to;
   const Acc* upstream;  // of each row, or null
@@ -155,7 +155,7 @@ struct LossArgs {
   i64 slots;
   i64 reduced;
   const int* rows;
-  const int* slot_labels;
+  const Checked* slot_labels;
   const Acc* losses;  // of the kept slots
   const Header* header;
   Acc* result;

@@ -18,7 +18,6 @@ struct Scale {
   i64 divisor;
   double inverse;  // of the divisor
   i64 input_stride;
-  i64 label_stride;
   i64 gradient_stride;
 };
 
@@ -28,7 +27,6 @@ struct Extra {
   Scale width;
   i64 images;
   i64 input_stride;  // of the images
-  i64 label_stride;
   i64 gradient_stride;
   i64 tile_rows;  // of the input, that a block takes in backward
   i64 tile_columns;
@@ -83,7 +81,7 @@ DEVICE Slopes* saved_slopes(const Args& a) { return reinterpret_cast<Slopes*>(a.
 // One output column of a band, in forward.
 struct Column {
   const Real* corner;
-  i64 right, down, behind, labels, index;  // the last two of output row 0
+  i64 right, down, behind, index;  // the last of output row 0
   Acc across, deep;
 
   DEVICE Column(const Args& a, i64 image, int z, int band, int x) {
@@ -92,7 +90,6 @@ struct Column {
     corner = a.input + image * e.input_stride + depth.index * e.depth.input_stride + band * e.height.input_stride + width.index * e.width.input_stride;
     right = step_from(e.width, width.index), down = step_from(e.height, band), behind = step_from(e.depth, depth.index);
     across = width.weight, deep = depth.weight;
-    labels = image * e.label_stride + z * e.depth.label_stride + x * e.width.label_stride;
     index = (image * e.depth.outputs + z) * e.height.outputs * e.width.outputs + x;
   }
 
@@ -112,7 +109,7 @@ struct Column {
   }
 
   DEVICE Position position(const Args& a, int y) const {
-    return Position(a, labels + y * a.extra.height.label_stride, index + y * a.extra.width.outputs, true);
+    return Position(a, index + y * a.extra.width.outputs, true);
   }
 };
 

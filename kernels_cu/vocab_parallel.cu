@@ -24,6 +24,7 @@ struct ShardArgs {
   i64 processes;
   double smoothing;
   const Label* labels;
+  Checked* checked;  // as yet without kBad: a bad label is merely too large
   const Normalizer* normalizer;
   double denominator;
   Offer* offers;
@@ -45,7 +46,9 @@ extern "C" __global__ void __launch_bounds__(1024) make_offer(const __grid_const
 #pragma unroll 4
   for (i64 i = threadIdx.x; i < a.positions.count; i += blockDim.x) {
     const Label label = a.labels[locate(a.positions, i).of[0]];
-    if (classify(label, a.rule) != kIgnored) offer = merge_offers(offer, {0, 1, u64(label), i});
+    const bool is_ignored = classify(label, a.rule) == kIgnored;
+    a.checked[i] = is_ignored ? kIgnored : int(smaller(u64(label), u64(kElsewhere)));
+    if (!is_ignored) offer = merge_offers(offer, {0, 1, u64(label), i});
   }
   offer = block_reduce(offer, none, merge_offers);
   if (threadIdx.x == 0) a.offers[a.process] = offer;

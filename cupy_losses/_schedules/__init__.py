@@ -56,7 +56,7 @@ def choose(layout: Layout, limits: DeviceLimits, has_rows: bool = True) -> Sched
     is_short = layout.classes * layout.element_bytes <= min(1536, limits.shared_per_block // 16)
     unit = PIECE if layout.classes >= 100 else 2 * PIECE
     suits_rows = has_rows and not layout.classes * layout.reads[0].itemsize % unit
-    if is_short and not suits_rows and has_no_gaps(layout):
+    if is_short and not suits_rows and layout.is_in_order and has_no_gaps(layout):
         return choose_tiles(layout, limits)
     if suits_rows or (has_rows and layout.classes > 8):
         return choose_rows(layout, limits)

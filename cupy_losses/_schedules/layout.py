@@ -30,6 +30,7 @@ class Layout(NamedTuple):
     stats_values: int = 5  # `Stats`, in accumulators; this is cross-entropy's at its largest
     per_class: int = 0  # accumulators that a thread keeps for each class that it holds
     is_costly: bool = False  # arithmetic takes about as long as memory
+    is_in_order: bool = True  # the positions lie in C order
 
     @property
     def stats_bytes(self) -> int:
