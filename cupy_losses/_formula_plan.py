@@ -96,7 +96,9 @@ def _rows(
     if formula.hardest:
         schedule = _schedules.choose_rows_at_once(layout, limits)
     elif order[-1] == len(shape) - 1:
-        schedule = _schedules.choose_rows(layout, limits)
+        keeps_types = all(operands[k].dtype == written[k] for k in range(reads))
+        tiles = _schedules.choose_row_tiles(layout, limits) if keeps_types else None
+        schedule = tiles or _schedules.choose_rows(layout, limits)
     else:
         schedule = _schedules.choose_rows_across(layout, limits)
     if own and own.sums_twice:  # the row stays on the chip, even where no gradient is written
@@ -147,7 +149,12 @@ class FormulaPlan:
         positions = count(formula.positions(shape))
         if formula.has_rows:
             axes, schedule, fields = _rows(formula, specs, written, fulls, shapes, device.limits)
-            more = {"kReads": len(formula.inputs), "kSums": len(formula.sums)}
+            more = {
+                "kReads": len(formula.inputs),
+                "kSums": len(formula.sums),
+                "kRun": 0,
+                "kTail": 0,
+            }
             more |= {"kNorms": formula.norms, "kHardest": formula.hardest}
             file = formula.kernel.file if formula.kernel else "rowwise.cu"
             more |= formula.kernel.settings if formula.kernel else ()
@@ -163,8 +170,8 @@ class FormulaPlan:
             "kOperands": len(axes[0].strides),
             "kThreads": schedule.threads,
             "kResidentBlocks": schedule.resident,
-            **schedule.settings,
             **more,
+            **schedule.settings,
         }
         self.program = program = Program(
             file,

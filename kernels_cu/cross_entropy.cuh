@@ -125,11 +125,12 @@ template <int N> struct Piece : Choose<kSoft, SoftPart<N>, NoPack> {
 };
 
 // Up to N classes of one position: first, first + kStep, and so on. Past `count`, x is -inf.
+// `sure` is a part of `count` that the compiler knows.
 // kRare says that few of a position's bunches hold its label, so that a branch pays.
 template <int N, int kStep, bool kRare> struct Bunch {
   static constexpr int kSize = N;
   static constexpr bool kRarelyLabelled = kRare;
-  int first, count;
+  int first, count, sure;
   Acc x[N], y[N];
 
   template <class AnyPiece> DEVICE void set(int i, const AnyPiece& piece, int element) {
@@ -137,21 +138,33 @@ template <int N, int kStep, bool kRare> struct Bunch {
     if constexpr (kSoft) y[i] = piece.y.template get<Acc>(element);
   }
 
+  DEVICE bool has(int i) const { return i < sure || i < count; }
   DEVICE int class_of(int i) const { return first + i * kStep; }
+
+  // Whether element i is the label's class, in the bits of `compared`. Either form is one instruction.
+  DEVICE bool is(int i, int label, u32 compared = ~0u) const { return ((N == 1 ? label ^ first : (label - first) ^ i * kStep) & compared) == 0; }
 
   // Calls visit(i, whether element i is the label's class), unless it is plain that none is.
   template <class Visit> DEVICE void find(int label, Visit visit) const {
-    const int distance = label - first;
-    if (!kSoft && (!kRare || u32(distance) < u32(N * kStep))) {
+    if (!kSoft && (!kRare || u32(label - first) < u32(N * kStep))) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) visit(i, distance == i * kStep);
+      for (int i = 0; i < N; ++i) visit(i, is(i, label));
     }
   }
 };
 
-DEVICE int label_at(const Args& a, i64 index) {
-  const int label = int(widen(a.target[index]));
-  if (!kSharded || label < 0) return label;
+// What is read for a position, apart from its classes. Nothing here waits for the loads.
+struct Given {
+  int label;
+  Acc upstream;
+
+  DEVICE Given(const Args& a, i64 index) : upstream(a.upstream ? *a.upstream : a.assumed) {
+    label = !kSoft ? int(widen(a.target[index])) : a.classes > 0 ? 0 : kIgnored;
+    if (a.upstream && a.upstream_stride) upstream = a.upstream[index];
+  }
+};
+
+DEVICE int label_in_shard(const Args& a, int label) {
   const int own = label - int(shard_of(a).first);
   return label >= shard_of(a).classes ? kBad : u32(own) < u32(a.classes) ? own : kElsewhere;
 }
@@ -160,27 +173,26 @@ struct Position {
   i64 index;   // in C order, as in the result of reduction "none"
   int label;   // a class (0 for probabilities), kIgnored or kBad
   Acc scale;   // d(result) / d(this position's loss), times the upstream gradient
+  Acc weight;  // of the label
   int group;   // of its Range
 
   DEVICE Position() {}
-  DEVICE Position(const Args& a, i64 index, bool exists) : index(index) {
-    if constexpr (kSoft) label = a.classes > 0 ? 0 : kIgnored;
-    else label = label_at(a, index);
-    if (a.saved->spoiled != 0) label = kBad;
+  DEVICE Position(const Args& a, const Header& header, const Given& given, i64 index, bool exists)
+      : index(index), label(given.label), scale(given.upstream * header.inverse) {
+    if (kSharded && kept()) label = label_in_shard(a, label);
+    if (header.spoiled != 0) label = kBad;
     if (!exists) label = kIgnored;
-    scale = (a.upstream ? a.upstream[a.upstream_stride ? index : 0] : a.assumed) * a.saved->inverse;
+    weight = !kWeighted ? 1 : kept() ? class_weight(a, label) : 0;
     if (kSelects && a.more) scale *= static_cast<const Acc*>(a.more)[index];
   }
-
+  DEVICE Position(const Args& a, i64 index, bool exists) : Position(a, *a.saved, Given(a, index), index, exists) {}
   DEVICE Position(const Args& a, const Offsets& offsets, bool exists) : Position(a, offsets.of[kResult], exists) {}
 
   DEVICE bool kept() const { return label >= 0; }
   DEVICE Totals& saved_totals(const Args& a) const { return reinterpret_cast<Totals*>(a.saved + 1)[index]; }
 
   // The mass that the label puts on its own class.
-  DEVICE Acc label_mass(const Args& a) const {
-    return kSoft || !kept() ? 0 : a.target_share * class_weight(a, label);
-  }
+  DEVICE Acc label_mass(const Args& a) const { return kSoft ? 0 : a.target_share * weight; }
 };
 
 // The probability of a position's label, and what it lacks of 1, with the digits of each.
@@ -234,7 +246,7 @@ template <class S> struct StatsOf {
   template <class AnyBunch> DEVICE void add(const Args& a, const Position& at, const AnyBunch& bunch) {
     constexpr int N = AnyBunch::kSize;
     const int label = at.label;
-    Acc z[N], e[N], top = max;
+    Acc z[N], top = max;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       z[i] = capped(a, bunch.x[i]).value;
@@ -245,27 +257,28 @@ template <class S> struct StatsOf {
       SpreadSums more = {};
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        const Acc mass = i < bunch.count ? spread_mass(a, bunch.class_of(i), bunch.y[i]) : 0;
+        const Acc mass = bunch.has(i) ? spread_mass(a, bunch.class_of(i), bunch.y[i]) : 0;
         more.mass += mass;
         if (mass != 0) more.gap += mass * (max - z[i]);  // no mass on a masked class adds nothing
       }
       sums.mass += more.mass, sums.gap += more.gap;
     }
-    // The label's class leaves the sum. Masking z needs fewer registers; masking e lets the
-    // gradient reuse the exponentials, where a thread holds all of a position at once.
-    bunch.find(label, [&](int i, bool found) {
-      sums.apart = found ? z[i] : sums.apart;
-      if (AnyBunch::kRarelyLabelled && found) z[i] = -infinity<Acc>();
-    });
+    // The label's class leaves the sum. Masking z needs fewer registers; skipping its exponential
+    // lets the gradient reuse them all, where a thread holds all of a position at once.
+    if constexpr (AnyBunch::kRarelyLabelled) {
+      bunch.find(label, [&](int i, bool found) {
+        const Acc own = z[i];
+        sums.apart = found ? own : sums.apart, z[i] = found ? -infinity<Acc>() : own;
+      });
+    }
+    Acc others = 0;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      e[i] = exponential(tempered(a, z[i] - max));
-      if (kSoft && z[i] == max) sums.apart += 1, e[i] = 0;
+      const Acc e = exponential(tempered(a, z[i] - max)), own = kSoft ? 1 : z[i];
+      if (kSoft ? z[i] == max : !AnyBunch::kRarelyLabelled && bunch.is(i, label)) sums.apart += own;
+      else others = i == 0 ? e : others + e;
     }
-    if constexpr (!AnyBunch::kRarelyLabelled) bunch.find(label, [&](int i, bool found) { e[i] = found ? 0 : e[i]; });
-#pragma unroll
-    for (int i = 1; i < N; ++i) e[0] += e[i];
-    sums.others += e[0];
+    sums.others += others;
   }
 
   DEVICE void merge(const Args& a, StatsOf other) {
@@ -314,6 +327,7 @@ using Stats = StatsOf<Sums>;
 // The gradient of one position, class by class.
 struct Gradient {
   int label;
+  u32 compared;  // the bits of the label that count: all, or none at an ignored position
   Acc max, scale;
   Acc per_exp;   // multiplies exp(z - max)
   Acc at_label;  // labels: the whole gradient of the label's class
@@ -334,6 +348,8 @@ struct Gradient {
     const Acc e = exponential(tempered(a, totals.picked - max));
     const Acc others = rest + (1 - e);
     at_label = top_scale * ((mass - own_spread + pull) * e - (label_mass + own_spread) * others);
+    compared = at.kept() ? ~0u : 0, at_label = at.kept() ? at_label : 0;
+    keep_packed(compared);
   }
 
   // Replaces x and y with their gradients. Those of an ignored position are 0 whatever it holds.
@@ -345,7 +361,7 @@ struct Gradient {
       const Tanh<Acc> z = capped(a, bunch.x[i]);
       cap_slope[i] = z.slope;
       bunch.x[i] = per_exp * exponential(tempered(a, z.value - max));
-      if (kSpread && i < bunch.count) {
+      if (kSpread && bunch.has(i)) {
         const Acc own = spread_mass(a, bunch.class_of(i), bunch.y[i]);
         bunch.x[i] -= scale * own;
         if constexpr (kSoft) {
@@ -355,9 +371,15 @@ struct Gradient {
         }
       }
     }
-    bunch.find(label, [&](int i, bool found) { bunch.x[i] = found ? at_label : bunch.x[i]; });
+    if constexpr (kMayBeIgnored && !kSoft && !kCapped) {
+      // One test serves both: every class of an ignored position passes for its label.
 #pragma unroll
-    for (int i = 0; i < N; ++i) bunch.x[i] = kMayBeIgnored && label < 0 ? 0 : bunch.x[i] * cap_slope[i];
+      for (int i = 0; i < N; ++i) bunch.x[i] = bunch.is(i, label, compared) ? at_label : bunch.x[i];
+    } else {
+      bunch.find(label, [&](int i, bool found) { bunch.x[i] = found ? at_label : bunch.x[i]; });
+#pragma unroll
+      for (int i = 0; i < N; ++i) bunch.x[i] = kMayBeIgnored && label < 0 ? 0 : bunch.x[i] * cap_slope[i];
+    }
   }
 };
 

@@ -54,7 +54,7 @@ DEVICE void load_round(const Args& a, const Offsets& offsets, int first, Piece<N
 // Classes `from` to `from + kCount` of those held, of one pixel.
 template <int kCount, int N>
 DEVICE Bunch<kCount, kSplit, false> unpack(const Args& a, const Piece<N>* held, int first, int from, int pixel) {
-  Bunch<kCount, kSplit, false> bunch = {first + from * kSplit, classes_from(a, first) - from};
+  Bunch<kCount, kSplit, false> bunch = {first + from * kSplit, classes_from(a, first) - from, kSure - from};
 #pragma unroll
   for (int i = 0; i < kCount; ++i) bunch.set(i, held[from + i], pixel);
   return bunch;

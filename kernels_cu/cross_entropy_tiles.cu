@@ -7,54 +7,21 @@
 // Needs kThreads, kSplit, kHeld (classes per lane), kSure (how many of those always exist) and
 // kResidentBlocks. The loss is the `Math` of cross_entropy.cuh, or one that was defined before this file.
 #include "cross_entropy.cuh"
+#include "tiles.cuh"
 
 constexpr int kRowsAtOnce = kThreads / kSplit;
 using ClassSums = Math::ClassSums<kHeld>;
-
-template <class T> DEVICE void copy_in(const T* from, T* tile, int count) {
-  constexpr int kWidth = 16 / sizeof(T);
-  using Wide = Pack<T, kWidth>;
-  const int packs = count / kWidth;
-  if (Wide::is_aligned(from)) {
-#pragma unroll 4
-    for (int i = threadIdx.x; i < packs; i += kThreads) start_copy(tile + i * kWidth, from + i * kWidth);
-  } else {
-#pragma unroll 4
-    for (int i = threadIdx.x; i < packs; i += kThreads) reinterpret_cast<Wide*>(tile)[i] = Wide::gather(from + i * kWidth, 1);
-  }
-  if (const int i = packs * kWidth + threadIdx.x; i < count) tile[i] = from[i];
-}
-
-template <class T> DEVICE void copy_out(const T* tile, T* to, int count) {
-  constexpr int kWidth = 16 / sizeof(T);
-  using Wide = Pack<T, kWidth>;
-  const int packs = Wide::is_aligned(to) ? count / kWidth : 0;
-#pragma unroll 1
-  for (int i = threadIdx.x; i < packs; i += kThreads) {
-    const Wide pack = reinterpret_cast<const Wide*>(tile)[i];
-    pack.store(to + i * kWidth);
-  }
-#pragma unroll 1
-  for (int i = packs * kWidth + threadIdx.x; i < count; i += kThreads) to[i] = tile[i];
-}
-
-DEVICE Position position_of(const Args& a, const Range& range, i64 number) {
-  Position at(a, smaller(number, range.end - 1), number < range.end);
-  at.group = range.group;
-  return at;
-}
 
 // x and y point at the row in the tile.
 template <class SoftTarget>
 DEVICE void process_row(const Args& a, const Position& at, bool exists, Real* x, SoftTarget* y, double& loss_sum, ClassSums& sums) {
   const int part = threadIdx.x % kSplit;
-  Bunch<kHeld, kSplit, false> bunch = {part, (a.classes - part + kSplit - 1) / kSplit};
+  Bunch<kHeld, kSplit, false> bunch = {part, (a.classes - part + kSplit - 1) / kSplit, kSure};
   if (exists) {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      const bool is_class = i < kSure || i < bunch.count;
-      bunch.x[i] = is_class ? Acc(widen(x[bunch.class_of(i)])) : -infinity<Acc>();
-      if constexpr (kSoft) bunch.y[i] = is_class ? Acc(widen(y[bunch.class_of(i)])) : 0;
+      bunch.x[i] = bunch.has(i) ? Acc(widen(x[bunch.class_of(i)])) : -infinity<Acc>();
+      if constexpr (kSoft) bunch.y[i] = bunch.has(i) ? Acc(widen(y[bunch.class_of(i)])) : 0;
     }
   }
   auto stats = Math::Stats::empty();
@@ -65,7 +32,7 @@ DEVICE void process_row(const Args& a, const Position& at, bool exists, Real* x,
   Math::Gradient(a, at, totals).apply(a, bunch);
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
-    if (i >= kSure && i >= bunch.count) break;
+    if (!bunch.has(i)) break;
     if (sums.add(i, bunch.x[i], bunch.y[i]); Math::kTallies) continue;
     put(x + bunch.class_of(i), bunch.x[i]);
     if constexpr (kSoft) put(y + bunch.class_of(i), bunch.y[i]);
@@ -76,12 +43,13 @@ DEVICE void process_range(const Args& a, const Range& range, double& loss_sum) {
   const int my_row = threadIdx.x / kSplit;
   Real* x = reinterpret_cast<Real*>(dynamic_shared());
   Target* y = reinterpret_cast<Target*>(x + a.on_chip * a.classes);
+  const Header header = *a.saved;
   ClassSums sums = {};
   for (i64 first = range.begin + range.block * a.on_chip; first < range.end; first += range.blocks * a.on_chip) {
     const int rows = int(smaller(i64(a.on_chip), range.end - first));
     const i64 start = first * a.classes;
     // Each label is asked for one step ahead, so that its wait overlaps other work.
-    Position next = position_of(a, range, first + my_row);
+    Given next(a, first + smaller(my_row, rows - 1));
     copy_in(a.input + start, x, rows * a.classes);
     if constexpr (kSoft) copy_in(a.target + start, y, rows * a.classes);
     finish_copies();
@@ -90,8 +58,9 @@ DEVICE void process_range(const Args& a, const Range& range, double& loss_sum) {
 #pragma unroll 1
     for (int done = 0; done < rows; done += kRowsAtOnce) {
       const int row = done + my_row;
-      const Position at = next;
-      if (done + kRowsAtOnce < rows) next = position_of(a, range, first + row + kRowsAtOnce);
+      Position at(a, header, next, first + smaller(row, rows - 1), row < rows);
+      at.group = range.group;
+      next = Given(a, first + smaller(row + kRowsAtOnce, rows - 1));
       process_row(a, at, row < rows, x + row * a.classes, y + row * a.classes, loss_sum, sums);
     }
     __syncthreads();  // every row is done

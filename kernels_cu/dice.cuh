@@ -19,8 +19,10 @@ struct Extra {
 #include "dice_totals.cuh"
 #include "sigmoid.cuh"
 
-DEVICE Slope slope_of(const Args& a, int group, int c) {
-  return static_cast<const Slope*>(a.more)[i64(group) * a.classes + smaller(c, a.classes - 1)];
+DEVICE const Slope* slopes_of(const Args& a, int group) { return static_cast<const Slope*>(a.more) + i64(group) * a.classes; }
+
+template <class AnyBunch> DEVICE Slope slope_of(const Args& a, int group, const AnyBunch& bunch, int i) {
+  return bunch.has(i) ? slopes_of(a, group)[bunch.class_of(i)] : Slope{};
 }
 
 DEVICE Acc upstream_of(const Args& a) { return a.upstream ? *a.upstream : a.assumed; }
@@ -29,7 +31,7 @@ DEVICE Acc upstream_of(const Args& a) { return a.upstream ? *a.upstream : a.assu
 DEVICE Acc by_probability(const Slope& slope, Acc p, Acc t) { return slope.by_predicted * (kSquared ? 2 * p : 1) + slope.by_both * t; }
 
 template <class AnyBunch> DEVICE Acc target_of(int label, const AnyBunch& bunch, int i) {
-  return kSoft ? bunch.y[i] : Acc(bunch.class_of(i) == label);
+  return kSoft ? bunch.y[i] : Acc(bunch.is(i, label));
 }
 
 // The softmax. Backward also needs the sum of p * by_probability. Like cross-entropy's own sum, it
@@ -55,8 +57,8 @@ struct Softmax {
       follow_max(before);
 #pragma unroll
       for (int i = 0; i < AnyBunch::kSize; ++i) {
-        const Slope slope = slope_of(a, at.group, bunch.class_of(i));
-        const Acc e = !kSoft && bunch.class_of(i) == at.label ? 0 : exponential(bunch.x[i] - entropy.max);
+        const Slope slope = slope_of(a, at.group, bunch, i);
+        const Acc e = !kSoft && bunch.is(i, at.label) ? 0 : exponential(bunch.x[i] - entropy.max);
         if (kSquared) quadratic += 2 * slope.by_predicted * e * e;
         else linear += slope.by_predicted * e;
         if (kSoft) linear += slope.by_both * bunch.y[i] * e;
@@ -98,7 +100,7 @@ struct Softmax {
         : entropy(a, at, totals), group(at.group), share(reciprocal(1 + totals.rest)), pull(totals.pull), upstream(upstream_of(a)) {
       if constexpr (kForward || kSoft) return;
       const Focus label(totals);
-      const Acc own = by_probability(slope_of(a, group, larger(at.label, 0)), label.hit, 1);
+      const Acc own = by_probability(slopes_of(a, group)[larger(at.label, 0)], label.hit, 1);
       at_label = label.hit * (own * label.missed - pull);
       pull += label.hit * own;
     }
@@ -112,7 +114,7 @@ struct Softmax {
         const Acc p = share * exponential(bunch.x[i] - entropy.max), t = target_of(entropy.label, bunch, i);
         Acc value = p;
         if constexpr (!kForward) {
-          value = p * (by_probability(slope_of(a, group, bunch.class_of(i)), p, kSoft ? t : 0) - pull);
+          value = p * (by_probability(slope_of(a, group, bunch, i), p, kSoft ? t : 0) - pull);
           if (!kSoft && t != 0) value = at_label;
           value = upstream * value + (kWithEntropy ? of_entropy.x[i] : 0);
         }
@@ -127,7 +129,7 @@ struct Sigmoid {
   using Totals = ::Totals;
 
   // Among integer targets, any but 0 and 1 is ignore_index: a bad one has spoiled the whole call.
-  static DEVICE bool counts(int label, Acc t) { return label >= 0 && (!kSoft || !kIntegerTarget || t == 0 || t == 1); }
+  static DEVICE bool counts(int label, Acc t) { return label >= 0 && (!kSoft || !kIntegerTarget || t * t == t); }
 
   struct Stats {
     Acc loss;
@@ -142,7 +144,7 @@ struct Sigmoid {
         // Two softplus terms, which share their logarithm. One without weight adds nothing, even if infinite.
         const Acc steep = z < 0 ? positive : negative;
         const Acc term = (steep != 0 ? steep * fabs(z) : 0) + (positive + negative) * log_one_plus_fraction(decay_of(z));
-        loss += i < bunch.count && counts(at.label, t) ? term : 0;
+        loss += bunch.has(i) && counts(at.label, t) ? term : 0;
       }
     }
 
@@ -169,7 +171,7 @@ struct Sigmoid {
         const Acc p = sigmoid_of(bunch.x[i]), q = sigmoid_of(negated(bunch.x[i])), t = target_of(at.label, bunch, i);
         const int c = smaller(bunch.class_of(i), a.classes - 1);
         Acc value = p;
-        if constexpr (!kForward) value = upstream * p * q * by_probability(slope_of(a, at.group, c), p, t);
+        if constexpr (!kForward) value = upstream * p * q * by_probability(slope_of(a, at.group, bunch, i), p, t);
         if constexpr (!kForward && kWithEntropy) value += at.scale * ((1 - t) * p - t * class_weight(a, c) * q);
         bunch.x[i] = counts(at.label, t) ? value : 0, bunch.y[i] = counts(at.label, t) ? t : 0;
       }

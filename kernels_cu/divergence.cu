@@ -114,8 +114,8 @@ struct Stats {
     if constexpr (!kMixed) {
       // The logarithm of the sums' ratio has more digits than the difference of their logarithms.
       const Acc surplus = totals.p.rest - totals.q.rest;
-      const Acc log_ratio = log_one_plus(fabs(surplus) / (1 + smaller(totals.p.rest, totals.q.rest)));
-      const Acc bits = (lead.top + lead.others) * at.bits / (1 + totals.q.rest) + (surplus < 0 ? -kLog2E : kLog2E) * log_ratio;
+      const Acc log_ratio = log_one_plus(fabs(surplus) * reciprocal(1 + smaller(totals.p.rest, totals.q.rest)));
+      const Acc bits = (lead.top + lead.others) * at.bits * reciprocal(1 + totals.q.rest) + (surplus < 0 ? -kLog2E : kLog2E) * log_ratio;
       if (writer) at.store_loss(a, bits, loss_sum);
       totals.q.lead = lead;
     }
@@ -260,7 +260,10 @@ DEVICE void differentiate_piece(const Args& a, const Gradient& gradient, Piece<N
   });
 }
 
-#include "rows.cuh"
+#include "row_tiles.cuh"
 
 extern "C" __global__ void CLUSTER_DIMS __launch_bounds__(kThreads, kResidentBlocks)
-loss(const __grid_constant__ Args a) { process_rows<MixtureSums>(a); }
+loss(const __grid_constant__ Args a) {
+  if constexpr (kRun > 0) process_tiles<MixtureSums>(a);
+  else process_rows<MixtureSums>(a);
+}

@@ -5,6 +5,12 @@
 DEVICE float widen(bf16 value) { return bit_cast<float>(u32(value.bits) << 16); }
 template <class T> DEVICE T widen(T value) { return value; }
 
+// The instruction that converts a byte would compete with the exponentials.
+template <class Acc, class T> DEVICE Acc converted(T value) {
+  if constexpr (sizeof(T) == 1 && T(-1) > 0 && sizeof(Acc) == 4) return bit_cast<float>(0x4b000000u | value) - 8388608.f;
+  else return Acc(value);
+}
+
 DEVICE float exponential(float x) { return fast_exp2(x * 1.4426950408889634f); }
 DEVICE double exponential(double x) { return exp(x); }
 
@@ -18,7 +24,15 @@ DEVICE double reciprocal(double x) { return 1 / x; }
 DEVICE float raised(float base, float power) { return power == 0 ? 1 : fast_exp2(power * fast_log2(base)); }
 DEVICE double raised(double base, double power) { return pow(base, power); }
 
-DEVICE float log_one_plus(float x) { return log1pf(x); }
+// log(1 + u) for u from 0 to 1, as 2 atanh(s), in half the instructions of the general function.
+DEVICE float log_one_plus_fraction(float u) {
+  const float s = u * fast_reciprocal(2 + u), q = s * s;
+  return s * (2 + q * (2.f / 3 + q * (2.f / 5 + q * (2.f / 7 + q * (2.f / 9 + q * (2.f / 11 + q * (2.f / 13)))))));
+}
+DEVICE double log_one_plus_fraction(double u) { return log1p(u); }
+
+// For x from 0 on, or -1.
+DEVICE float log_one_plus(float x) { return fabsf(x) < 1 ? log_one_plus_fraction(x) : 0.69314718f * fast_log2(1 + x); }
 DEVICE double log_one_plus(double x) { return log1p(x); }
 
 // A NaN loses against a number.

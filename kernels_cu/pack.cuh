@@ -2,10 +2,13 @@
 #pragma once
 #include "numerics.cuh"
 
+// The largest power of two that divides so many bytes, up to what one access can move.
+DEVICE constexpr int widest_access(int bytes) { return smaller(bytes & -bytes, 16); }
+
 template <class T, int N> struct Pack {
   static constexpr bool kHalf = kIsHalf<T>;
   static constexpr int kBytes = sizeof(T) * N;
-  static constexpr int kAccess = kBytes < 16 ? kBytes : 16;  // bytes in one wide access
+  static constexpr int kAccess = widest_access(kBytes);
   static constexpr int kWords = kHalf ? (N + 1) / 2 : N;
   using Word = Choose<kHalf, u32, T>;  // half types share a word in pairs
   using Narrow = Choose<kAccess == 2, u16, u8>;
@@ -15,14 +18,14 @@ template <class T, int N> struct Pack {
 
   template <class Acc> DEVICE Acc get(int i) const {
     if constexpr (kHalf) return widen(T{u16(word[i / 2] >> i % 2 * 16)});
-    else return Acc(word[i]);
+    else return converted<Acc>(word[i]);
   }
 
   template <class Acc> static DEVICE Pack round(const Acc* values) {
     Pack pack;
 #pragma unroll
     for (int w = 0; w < kWords; ++w) {
-      if constexpr (kHalf) pack.word[w] = narrow_pair(T{}, values[2 * w], values[N > 1 ? 2 * w + 1 : 0]);
+      if constexpr (kHalf) pack.word[w] = narrow_pair(T{}, values[2 * w], values[smaller(2 * w + 1, N - 1)]);
       else pack.word[w] = T(values[w]);
     }
     return pack;
@@ -55,10 +58,30 @@ template <class T, int N> struct Pack {
 #pragma unroll
     for (int w = 0; w < kWords; ++w) {
       if constexpr (!kHalf) pack.word[w] = from[w * stride];
-      else if constexpr (N == 1) pack.word[w] = from->bits;
-      else pack.word[w] = from[2 * w * stride].bits | u32(from[(2 * w + 1) * stride].bits) << 16;
+      else pack.word[w] = from[2 * w * stride].bits | (2 * w + 1 < N ? u32(from[(2 * w + 1) * stride].bits) << 16 : 0);
     }
     return pack;
+  }
+
+  // Neighbours at any alignment. L1 could not keep up with a load for each half, so all but two of
+  // those come in aligned pairs. `skipped` is even, so that packs can share the test of `start`.
+  static DEVICE Pack load_unaligned(const T* start, int skipped = 0) {
+    const T* from = start + skipped;
+    if constexpr (kHalf && N > 2) {
+      const u32 is_odd = u32(u64(start)) / 2 % 2, shift = 16 * is_odd;
+      const u32 single = (is_odd ? start : start + N - 2)[skipped].bits, last = from[N - 1].bits;
+      u32 before = single << 16;
+      Pack pack;
+#pragma unroll
+      for (int w = 0; w < kWords - 1; ++w) {
+        const u32 pair = load_bits(reinterpret_cast<const u32*>(start + is_odd) + skipped / 2 + w, false);
+        pack.word[w] = shifted_in(pair, before, shift), before = pair;
+      }
+      pack.word[kWords - 1] = (is_odd ? before >> 16 : single) | last << 16;
+      return pack;
+    } else {
+      return gather(from, 1);
+    }
   }
 
   // `to` must be aligned.

@@ -7,21 +7,28 @@
 // loss_of(duals).
 #include "formula.cuh"
 
-template <int k, int N> DEVICE auto load_run(const Args& a, i64 first) {
+template <int k, int N> DEVICE auto load_run(const Args& a, i64 first, const Offsets& offsets) {
   using Loaded = Pack<typename Variable<k>::Type, N>;
   if constexpr (Variable<k>::kKind == kFlat) {
     return Loaded::load(input_of<k>(a) + first, true);
   } else {
     const Axis& inner = a.positions.axis[a.positions.rank - 1];
-    const Offsets offsets = locate(a.positions, first);
     const auto* from = input_of<k>(a) + offsets.of[k];
-    if (offsets.of[kVariables] + N <= inner.size) {
-      return inner.stride[k] == 1 && Loaded::is_aligned(from) ? Loaded::load(from, false) : Loaded::gather(from, inner.stride[k]);
+    const int left = int(smaller(inner.size - offsets.of[kVariables], i64(N)));
+    if (left == N) {
+      if (inner.stride[k] != 1) return Loaded::gather(from, inner.stride[k]);
+      return Loaded::is_aligned(from) ? Loaded::load(from, false) : Loaded::load_unaligned(from);
     }
-    // The run crosses the end of the innermost axis.
+    // The run crosses the end of the innermost axis, and of a short one perhaps several times.
     typename Variable<k>::Type elements[N];
+    if (inner.size >= N - 1) {
+      const auto* next = input_of<k>(a) + locate(a.positions, first + left).of[k];
 #pragma unroll
-    for (int i = 0; i < N; ++i) elements[i] = input_of<k>(a)[locate(a.positions, first + i).of[k]];
+      for (int i = 0; i < N; ++i) elements[i] = (i < left ? from : next)[(i < left ? i : i - left) * inner.stride[k]];
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) elements[i] = input_of<k>(a)[locate(a.positions, first + i).of[k]];
+    }
     return Loaded::gather(elements, 1);
   }
 }
@@ -32,9 +39,10 @@ template <int N, int kCount = kVariables> struct Runs : Runs<N, kCount - 1> {
   static constexpr bool kVaries = Variable<k>::kKind >= kFlat;
   Pack<typename Variable<k>::Type, N> run;
 
-  DEVICE void load(const Args& a, i64 first) {
-    Runs<N, k>::load(a, first);
-    if constexpr (kVaries) run = load_run<k, N>(a, first);
+  DEVICE void load(const Args& a, i64 first) { load(a, first, locate(a.positions, first)); }
+  DEVICE void load(const Args& a, i64 first, const Offsets& offsets) {
+    Runs<N, k>::load(a, first, offsets);
+    if constexpr (kVaries) run = load_run<k, N>(a, first, offsets);
   }
   DEVICE void get(int i, Acc (&values)[kVariables]) const {
     Runs<N, k>::get(i, values);
@@ -42,7 +50,7 @@ template <int N, int kCount = kVariables> struct Runs : Runs<N, kCount - 1> {
   }
 };
 template <int N> struct Runs<N, 0> {
-  DEVICE void load(const Args&, i64) {}
+  DEVICE void load(const Args&, i64, const Offsets&) {}
   DEVICE void get(int, Acc (&)[kVariables]) const {}
 };
 

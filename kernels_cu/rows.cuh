@@ -77,7 +77,7 @@ DEVICE void load_packs(const T* from, i64 stride, Wanted wanted, bool last_use, 
   if (kAligned || (!kAcross && stride == 1 && Loaded::is_aligned(from))) {
     each([&](int i) { return Loaded::load(from + i * kApart, last_use); });
   } else if (!kAcross && stride == 1) {
-    each([&](int i) { return Loaded::gather(from + i * kApart, 1); });
+    each([&](int i) { return Loaded::load_unaligned(from, i * kApart); });
   } else {
     each([&](int i) { return Loaded::gather(from + i * kApart * stride, stride); });
   }

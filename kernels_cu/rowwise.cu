@@ -86,12 +86,15 @@ DEVICE void differentiate_piece(const Args& a, const Gradient& gradient, Piece<N
       real terms[kSums];
       gradient.at.terms(piece, i, k, terms);
 #pragma unroll
-      for (int s = 0; s < kSums; ++s) values[k][i] += chain(gradient.by_term[s](terms[s].value), terms[s].change);
+      for (int s = 0; s < kSums; ++s) {
+        const Acc sum = values[k][i] + gradient.by_term[s](terms[s].value) * terms[s].change;
+        values[k][i] = terms[s].change == 0 ? values[k][i] : sum;  // as in `chain`
+      }
     }
   });
 }
 
-#include "rows.cuh"
+#include "row_tiles.cuh"
 
 // With kHardest, the last array has several candidate rows for each position. The first with the
 // largest loss counts, and is read again from the cache. All get a gradient of zero here, which the
@@ -140,4 +143,7 @@ struct Hardest {
 };
 
 extern "C" __global__ void CLUSTER_DIMS __launch_bounds__(kThreads, kResidentBlocks)
-loss(const __grid_constant__ Args a) { process_rows(a, Choose<kHardest, Hardest, AsLocated>()); }
+loss(const __grid_constant__ Args a) {
+  if constexpr (kRun > 0) process_tiles(a);
+  else process_rows(a, Choose<kHardest, Hardest, AsLocated>());
+}

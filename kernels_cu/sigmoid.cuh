@@ -11,11 +11,4 @@ DEVICE Acc negated(Acc x) { return bit_cast<Acc>(bit_cast<Bits>(x) ^ kSignBit); 
 DEVICE Acc decay_of(Acc x) { return exponential(bit_cast<Acc>(bit_cast<Bits>(x) | kSignBit)); }
 DEVICE Acc sigmoid_of(Acc x) { return (x < 0 ? decay_of(x) : 1) * reciprocal(1 + decay_of(x)); }
 
-// log(1 + u) for u from 0 to 1, as 2 atanh(s), in half the instructions of the general function.
-DEVICE float log_one_plus_fraction(float u) {
-  const float s = u * fast_reciprocal(2 + u), q = s * s;
-  return s * (2 + q * (2.f / 3 + q * (2.f / 5 + q * (2.f / 7 + q * (2.f / 9 + q * (2.f / 11 + q * (2.f / 13)))))));
-}
-DEVICE double log_one_plus_fraction(double u) { return log1p(u); }
-
 DEVICE Acc softplus_of(Acc x) { return maximum(x, Acc(0)) + log_one_plus_fraction(decay_of(x)); }

@@ -40,6 +40,6 @@ struct Norm {
     p = maximum(p, other.p);
     top = high.top, sum = high.sum + low.sum * share_to_the(low.top, high.top, p);
   }
-  DEVICE Acc value() const { return top == 0 && sum == sum ? 0 : top * pow(sum, 1 / p) + (sum - sum); }
-  DEVICE Slope slope(Acc factor) const { return {factor * pow(sum, 1 / p - 1), top, p}; }
+  DEVICE Acc value() const { return top == 0 && sum == sum ? 0 : top * raised(sum, reciprocal(p)) + (sum - sum); }
+  DEVICE Slope slope(Acc factor) const { return {factor * raised(sum, reciprocal(p) - 1), top, p}; }
 };

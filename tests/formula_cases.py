@@ -52,7 +52,12 @@ FORMULA_CASES = [
     FormulaCase("summed along rows", POINTWISE, [(3, 20001), (3, 1)], (F32, BF16)),
     FormulaCase("summed to one value", POINTWISE, [(), (301, 101)], (F64, F64), device=FEW_BLOCKS),
     FormulaCase("summed on both sides", POINTWISE, [(5, 1, 33, 1), (7, 1, 3)], (F32, F32)),
-    FormulaCase("rows of few lanes", ROWWISE, [(3, 45, 3)] * 2, (F32, F32), device=TINY),
+    FormulaCase("rows of few lanes", ROWWISE, [(3, 45, 3)] * 2, (F32, F32), [sliced] * 2, TINY),
+    FormulaCase("tiles", ROWWISE, [(3, 4001, 3)] * 2, (F32, F64), device=TINY),
+    FormulaCase(
+        "tiles, offset", TRIPLET, [(701, 21)] * 3, [BF16] * 3, (offset, contiguous, offset)
+    ),
+    FormulaCase("JSD in tiles", JSD, [(701, 12)] * 2, (F16, F32)),
     FormulaCase("rows of a warp", ROWWISE, [(9, 512)] * 2, (F32, F32)),
     FormulaCase("rows out of step", ROWWISE, [(9, 1001)] * 2, (BF16, F32), (sliced, offset)),
     FormulaCase("rows across planes", ROWWISE, [(9, 100)] * 2, (F64, F16), (transposed, stepped)),

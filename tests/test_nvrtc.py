@@ -81,7 +81,10 @@ def formula(name):
 
 FORMULAS = ["summed down columns", "mixed types", "rows out of step", "rows across, streamed"]
 CALLS = {
-    **{name: formula(name) for name in [*FORMULAS, "hardest of a cluster", "norms"]},
+    **{
+        name: formula(name)
+        for name in [*FORMULAS, "hardest of a cluster", "norms", "tiles, offset"]
+    },
     "linear": both_ways(cl.linear, (2, 3), (8, 3), (8,)),
     "contrast": both_ways(cl.global_contrast, (2, 3, 8), dtype="f4"),
     "contrast, most pixels": both_ways(cl.global_contrast, (2, 1, 8)),

@@ -7,14 +7,15 @@ number of positions, except where thousands of classes lie in planes.
 from __future__ import annotations
 
 from ..kernels_cu.limits import DeviceLimits
-from .by_pixels import choose_deep_pixels, choose_pixels, choose_tiles, has_no_gaps
-from .by_rows import choose_rows, choose_rows_across, choose_rows_at_once
+from .by_pixels import choose_deep_pixels, choose_pixels, choose_tiles
+from .by_rows import choose_row_tiles, choose_rows, choose_rows_across, choose_rows_at_once
 from .layout import (
     PIECE,
     Layout,
     Operand,
     Schedule,
     ceil_div,
+    has_no_gaps,
     power_of_two,
     resident_blocks,
     shared_room,
@@ -26,6 +27,7 @@ __all__ = [
     "Schedule",
     "ceil_div",
     "choose",
+    "choose_row_tiles",
     "choose_rows",
     "choose_rows_across",
     "choose_rows_at_once",

@@ -97,17 +97,6 @@ def pixels(
     )
 
 
-def has_no_gaps(layout: Layout) -> bool:
-    """Whether every operand is one run of rows, in the order of the positions."""
-    operands = layout.reads + layout.writes
-    stride = layout.classes
-    for axis in reversed(layout.axes):
-        if axis.size > 1 and any(axis.strides[operand.slot] != stride for operand in operands):
-            return False
-        stride *= axis.size
-    return all(operand.class_stride == 1 for operand in operands)
-
-
 def choose_tiles(layout: Layout, limits: DeviceLimits) -> Schedule:
     split = min(power_of_two(ceil_div(layout.classes, 20 if layout.per_class else 24)), 32)
     threads = min(128, limits.max_threads_per_block)

@@ -9,6 +9,7 @@ from .layout import (
     Layout,
     Schedule,
     ceil_div,
+    has_no_gaps,
     is_aligned,
     piece_width,
     power_of_two,
@@ -87,6 +88,37 @@ def _choose_costly_rows(layout: Layout, limits: DeviceLimits) -> Schedule | None
     if layout.heavy and layout.accumulator_bytes == 4 and _rows_are_aligned(layout):
         held, registers = 4, 80
     return rows(layout, limits, threads, min(group, 8 * threads), held, registers)
+
+
+def choose_row_tiles(layout: Layout, limits: DeviceLimits) -> Schedule | None:
+    """For short rows without gaps, unless they would meet in the banks of shared memory."""
+    row_bytes, threads = (
+        layout.classes * layout.element_bytes,
+        min(128, limits.max_threads_per_block),
+    )
+    if row_bytes > min(400, limits.shared_per_block // threads // 4) or not has_no_gaps(layout):
+        return None
+    if not layout.classes * layout.reads[0].itemsize % (2 * PIECE):
+        return None
+    return row_tiles(layout, limits, threads, 24576, 32 // layout.accumulator_bytes, 80)
+
+
+def row_tiles(
+    layout: Layout, limits: DeviceLimits, threads: int, tile_bytes: int, run: int, registers: int
+) -> Schedule:
+    row_bytes, plain = (
+        layout.classes * layout.element_bytes,
+        rows(layout, limits, threads, 1, 1, registers),
+    )
+    count = threads * min(max(tile_bytes // (threads * row_bytes), 1), 8)
+    return plain._replace(
+        name="tiles",
+        settings=plain.settings | {"kRun": run, "kTail": layout.classes % run},
+        positions_per_step=count,
+        shared=count * row_bytes,
+        stash=0,
+        on_chip=count,
+    )
 
 
 def choose_rows_at_once(layout: Layout, limits: DeviceLimits) -> Schedule:

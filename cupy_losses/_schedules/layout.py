@@ -91,5 +91,16 @@ def is_aligned(operand: Operand, width: int, strides: list[int]) -> bool:
     )
 
 
+def has_no_gaps(layout: Layout) -> bool:
+    """Whether every operand is one run of rows, in the order of the positions."""
+    operands = layout.reads + layout.writes
+    stride = layout.classes
+    for axis in reversed(layout.axes):
+        if axis.size > 1 and any(axis.strides[operand.slot] != stride for operand in operands):
+            return False
+        stride *= axis.size
+    return all(operand.class_stride == 1 for operand in operands)
+
+
 def piece_width(layout: Layout) -> int:
     return PIECE // layout.reads[0].itemsize

@@ -34,6 +34,8 @@ inline u32 f16_bits(float value) {
 DEVICE u32 narrow_pair(f16, float low, float high) { return f16_bits(low) | f16_bits(high) << 16; }
 DEVICE u32 narrow_pair(bf16, float low, float high) { return bf16_bits(low) | bf16_bits(high) << 16; }
 
+DEVICE u32 shifted_in(u32 word, u32 below, u32 bits) { return (u64(word) << 32 | below) << bits >> 32; }
+
 DEVICE void keep_packed(u32&) {}
 
 template <class T> DEVICE T* advance(T* pointer, i64 bytes) { return reinterpret_cast<T*>(u64(pointer) + bytes); }
