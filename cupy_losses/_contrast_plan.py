@@ -110,6 +110,7 @@ def _launches(
         "kResidentBlocks": resident,
         "kPlanar": tile.is_planar,
         "kWidth": tile.width,
+        "kOneAxis": len(axes) == 1,
         "kPixelLoads": tile.pixel_loads,
         "kChannelLoads": tile.channel_loads,
     }

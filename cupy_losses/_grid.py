@@ -26,8 +26,9 @@ class Grid:
     ) -> None:
         limits, cluster = kernel.device.limits, schedule.cluster
         steps = max(ceil_div(positions, schedule.positions_per_step), 1)
-        self.blocks = blocks = min(steps, min(MOST_BLOCKS, limits.max_grid[0]) // cluster) * cluster
         wave = max(limits.multiprocessors * schedule.resident // cluster, 1) * cluster
+        most = min(schedule.waves * wave or MOST_BLOCKS, limits.max_grid[0])
+        self.blocks = blocks = min(steps, most // cluster) * cluster
         self.is_one_wave = blocks <= wave
         threads, shared = schedule.threads, schedule.shared
         backward_shared = shared + (schedule.stash if backward_stashes else 0)

@@ -133,7 +133,7 @@ class LengthCheck:
     @staticmethod
     def settings(lengths: Spec | None, accumulator: str) -> dict[str, str | int]:
         """What labels.cuh needs, besides kOperands."""
-        types = {"Acc": accumulator, "Label": (lengths or NO_LABELS).dtype, "Checked": "int8"}
+        types = {"Acc": accumulator, "Label": (lengths or NO_LABELS).dtype, "Checked": "int32"}
         return {**types, "Weight": "float32", "Normalizer": "int64", "kWeighted": False}
 
     def __init__(

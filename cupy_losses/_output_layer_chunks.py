@@ -23,11 +23,12 @@ _MOVE_FIELDS = (
 )
 
 
-def default_rows(weights: Spec) -> int:
+def default_rows(weights: Spec, is_direct: bool = False) -> int:
     """Products of under 2048 rows are slow, and so are many small ones for the host."""
     (classes, features), size = weights.shape, ITEMSIZE[weights.dtype]
     usual = 4096 if classes * size <= 2**18 else 2048
-    return max(usual, 2**27 // ((classes + 3 * features + 8) * size) // _TILE * _TILE)
+    moved = 0 if is_direct else 3 * features
+    return max(usual, 2**27 // ((classes + moved + 8) * size) // _TILE * _TILE)
 
 
 def chunk_sizes(kept: int, rows: int, most: int) -> list[int]:

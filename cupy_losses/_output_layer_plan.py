@@ -9,7 +9,7 @@ from typing import Any
 
 from . import _checks
 from ._cross_entropy_kernel import Settings, variant_of
-from ._grid import block_for
+from ._grid import block_for, total_launcher
 from ._labels import LabelCheck, checked_type, label_fields, label_rule
 from ._output_layer_chunks import Chunk, Layer, chunk_sizes, default_rows
 from ._schedules import ceil_div
@@ -21,9 +21,10 @@ from .kernels_cu.device import Launch
 from .kernels_cu.sources import Program
 
 _INPUT, _WEIGHTS, _BIAS = _DIFFERENTIABLE = 0, 1, 3
+_FEW_CLASSES = 512  # moving the rows costs more than cuBLAS loses on misaligned ones
 _FEW_CHUNKS = 4  # each adds a rounding to a half-precision sum
-_LIST_FIELDS = "labels", "weight", "header", "factor", "rows", "slot_labels", "kept"
-_LOSS_FIELDS = "rows", "slot_labels", "losses", "header", "result"
+_LIST_FIELDS = "labels", "weight", "header", "factor", "rows", "slot_labels", "counts", "kept"
+_LOSS_FIELDS = "rows", "slot_labels", "losses", "header", "result", "sums"
 
 # How many rows a call kept, by the id of its state's owner. A backward that finds no entry, such as
 # one whose state was offloaded, skips no rows.
@@ -64,7 +65,10 @@ class OutputLayerPlan:
         assert target is not None
         device, settings, dtype = site.device, Settings(*options[:-1]), input.dtype
         (classes, features), rows = weights.shape, count(target.shape)
-        self._site, self._rows, self._most = site, rows, options[-1] or default_rows(weights)
+        self._site, self._rows = site, rows
+        self._most = [
+            options[-1] or default_rows(weights, is_direct) for is_direct in (False, True)
+        ]
         self._has_logits = rows * classes > 0
         self._reduced = reduced = settings.reduction != "none"
         self.one_pass: Collection[int] = _DIFFERENTIABLE if reduced else ()
@@ -90,7 +94,6 @@ class OutputLayerPlan:
             divide_by_weight=settings.reduction == "mean" and normalizer is None,
             deferred=settings.check == "deferred",
         )
-        self.scratch_bytes = max(self._check.scratch_bytes, rows * self._size)
 
         def launcher(name: str, fixed: Any, fields: Sequence[str], *shape: int) -> Launch:
             kernel = device.kernel(program, name)
@@ -100,10 +103,18 @@ class OutputLayerPlan:
         fixed |= {"rule": rule, "weight_stride": weight_stride}
         fixed |= {"reduced": reduced, "z_loss": settings.z_loss}
         threads = block_for(device, max(rows // 4, classes if weight else 0))
-        self._list = launcher("list_rows", fixed, _LIST_FIELDS, 1, threads)
-        blocks = 1 if reduced else min(rows // threads + 1, device.limits.max_grid[0])
+        most = min(device.limits.multiprocessors, device.limits.max_grid[0])
+        blocks = 1 if rows <= 8 * threads else min(ceil_div(rows, 4 * threads), most)
+        fixed["each"] = ceil_div(rows, blocks)
+        names = ["count_rows"] * (blocks > 1) + ["list_rows"]
+        self._list = [launcher(name, fixed, _LIST_FIELDS, blocks, threads) for name in names]
         fixed = {"slots": rows, "reduced": reduced}
         self._collect = launcher("collect_losses", fixed, _LOSS_FIELDS, blocks, threads)
+        self._total = total_launcher(device, program, blocks) if reduced and blocks > 1 else None
+        # The scratch holds the slots' losses, and then a value for each block.
+        _, self._of_blocks, self.scratch_bytes = offsets_of(
+            max(self._check.scratch_bytes, rows * self._size), 8 * blocks
+        )
 
         sums = early_specs(outputs.gradients, options[-1])
         self._new_sums: list[Any] = [  # unless the gradient itself serves
@@ -122,8 +133,8 @@ class OutputLayerPlan:
         self._rescalers = {i: rescaler(spec) for i, spec in enumerate(sums) if spec}
         self._new_losses = site.allocator(dense((rows,), outputs.result.dtype))
 
-        self._is_plain = is_laid_out_like(input, dense(input.shape, dtype)) and not (
-            input.misalignment or features % 8
+        self._is_plain = is_laid_out_like(input, dense(input.shape, dtype)) and (
+            features > 0 and (classes <= _FEW_CLASSES or not (input.misalignment or features % 8))
         )
         self._row_bytes = [features * ITEMSIZE[spec.dtype] for spec in (input, sums[0]) if spec]
         in_place = as_matrix(weights)
@@ -132,7 +143,7 @@ class OutputLayerPlan:
         layer = Layer(site, program, specs, settings, weights, sums)
         self._chunk = lru_cache(maxsize=128)(partial(Chunk, layer))
         self._gather, self._scatter = (
-            layer.mover(name, min(rows, self._most), features, stride)
+            layer.mover(name, min(rows, self._most[0]), features, stride)
             for name, stride in (("gather_rows", input.strides[-1]), ("scatter_rows", 1))
         )
 
@@ -147,8 +158,11 @@ class OutputLayerPlan:
         to_input, to_weights, _, to_bias = sums[:4]
         header, _, rows, labels = (call.saved + offset for offset in self._saved)
         # Where nothing is kept, an ignored row writes the zeros.
-        sizes = chunk_sizes(self._rows if kept is None else max(kept, 1), self._rows, self._most)
-        is_direct = self._is_plain and kept == self._rows
+        used, is_direct = (
+            self._rows if kept is None else max(kept, 1),
+            self._is_plain and kept == self._rows,
+        )
+        sizes = chunk_sizes(used, self._rows, self._most[is_direct])
         largest = self._chunk(sizes[0], is_direct)
         made = [largest.new_memory[bool(to_input)]()]
         logits, chunk_x, shares, slopes, _ = (
@@ -196,7 +210,9 @@ class OutputLayerPlan:
         box = self._check.start(
             stream, call.capturing, target, weight, normalizer, 1.0, scratch, header
         )
-        self._list(stream, target, weight, header, factor, *slots, box.kept_address if box else 0)
+        of_blocks, count_to = scratch + self._of_blocks, box.kept_address if box else 0
+        for launch in self._list:
+            launch(stream, target, weight, header, factor, *slots, of_blocks, count_to)
         kept, made = None, []
         if box:
             box.record(stream)
@@ -206,7 +222,9 @@ class OutputLayerPlan:
             weakref.finalize(owner, _kept.pop, id(owner))
         if self._has_logits:
             made = self._run_chunks(call, kept, scratch, call.gradients)
-        self._collect(stream, *slots, scratch, header, call.result)
+        self._collect(stream, *slots, scratch, header, call.result, of_blocks)
+        if self._total:
+            self._total(stream, of_blocks, header, call.result)
         return made
 
     def backward(self, call: Backward) -> list[Array]:

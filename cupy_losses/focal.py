@@ -46,10 +46,7 @@ def _view_sigmoid(specs: Sequence[Spec], options: Options) -> View:
 
 
 _SIGMOID = Formula(
-    """real x = inputs, t = targets;
-    real entropy = times(1 - t, softplus(x)) + times(t, softplus(-x));
-    real missed = (1 - t) * sigmoid(x) + t * sigmoid(-x);
-    return (t * positive + (1 - t) * negative) * focus(missed, gamma) * entropy;""",
+    "focal(inputs, targets, positive, negative, gamma)",
     ("inputs", "targets"),
     ("positive", "negative", "gamma"),
     header="focal.cuh",

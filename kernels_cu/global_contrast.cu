@@ -9,7 +9,7 @@
 // running blocks hold, so it cannot hang however few blocks are resident.
 //
 // Needs Real, Acc, kThreads, kResidentBlocks, kPlanar (pixels are innermost, not channels), kWidth
-// (elements in an access), and kPixelLoads by kChannelLoads accesses in flight.
+// (elements in an access), kOneAxis (of pixels), and kPixelLoads by kChannelLoads accesses in flight.
 #include "pack.cuh"
 #include "positions.cuh"
 #include "reduce.cuh"
@@ -108,7 +108,8 @@ struct Tile {
     const Real* pixels[kPixelLoads];
 #pragma unroll
     for (int p = 0; p < kPixelLoads; ++p) {
-      pixels[p] = a.input + seat.image * a.image_stride + locate(a.pixels, seat.safe_pixel(a, first_pixel, p * kPixelPack)).of[0];
+      const i64 pixel = seat.safe_pixel(a, first_pixel, p * kPixelPack);
+      pixels[p] = a.input + seat.image * a.image_stride + (kOneAxis ? pixel * a.pixels.axis[0].stride[0] : locate(a.pixels, pixel).of[0]);
     }
 #pragma unroll
     for (int c = 0; c < kChannelLoads; ++c) {
@@ -298,6 +299,13 @@ DEVICE void write_gradient(const Args& a, u32 number) {
   const Seat& seat = task.seat;
   await_count(awaited<false>(a, task.group), 1);
   Real* image = static_cast<Real*>(a.output) + seat.image * a.channels * a.pixels.count;
+  Centre centres[kChannels];
+  Pull pulls[kChannels];
+#pragma unroll
+  for (int c = 0; c < kChannels; ++c) {
+    centres[c] = a.centres[seat.plane(a, task.first_channel, c)];
+    pulls[c] = a.pulls[seat.plane(a, task.first_channel, c)];
+  }
 #pragma unroll 1
   for (i64 first = task.first_pixel; seat.exists && first < task.end; first += seat.pixel_lanes * kPixels) {
     const Tile x(a, seat, task.first_channel, first, true);
@@ -305,21 +313,14 @@ DEVICE void write_gradient(const Args& a, u32 number) {
 #pragma unroll
     for (int c = 0; c < kChannels; c += kChannelPack) {
       const i64 channel = seat.channel(task.first_channel, c);
-      Centre centres[kChannelPack];
-      Pull pulls[kChannelPack];
-#pragma unroll
-      for (int i = 0; i < kChannelPack; ++i) {
-        centres[i] = a.centres[seat.plane(a, task.first_channel, c + i)];
-        pulls[i] = a.pulls[seat.plane(a, task.first_channel, c + i)];
-      }
 #pragma unroll
       for (int p = 0; p < kPixels; p += kPixelPack) {
         Acc values[kWidth];
 #pragma unroll
         for (int i = 0; i < kWidth; ++i) {
-          const int ci = i % kChannelPack, pi = i % kPixelPack;
-          const Acc weight = Acc(a.pixels.count) * g(p + pi) + pulls[ci].total;
-          values[i] = Acc(2 * a.scale) * (weight * centres[ci].deviation(x(c + ci, p + pi)) - pulls[ci].weighted);
+          const int ci = c + i % kChannelPack, pi = i % kPixelPack;
+          const Acc weight = Acc(a.pixels.count) * g(p + pi) + pulls[0].total;
+          values[i] = Acc(2 * a.scale) * (weight * centres[ci].deviation(x(ci, p + pi)) - pulls[ci].weighted);
         }
         const i64 pixel = seat.pixel(first, p);
         if (channel < a.channels && pixel < task.end) {

@@ -71,6 +71,10 @@ DEVICE Census merge_censuses(const Census& a, const Census& b) {
   return {a.weight + b.weight, smaller(a.first_bad, b.first_bad)};
 }
 
+DEVICE Choose<kWeighted, Acc, int> weight_of(const CheckArgs& a, int label) {
+  return label < 0 ? 0 : kWeighted && a.weight ? widen(a.weight[label * a.weight_stride]) : 1;
+}
+
 // The first report stays until the host has read it.
 template <class AnyArgs> DEVICE void report_bad_label(const AnyArgs& a, u64 label, i64 position, i64 classes) {
   if (atomicCAS(&a.mailbox->state, 0ull, 1ull) != 0) return;
@@ -99,6 +103,41 @@ DEVICE void conclude_check(const CheckArgs& a, const Census& census) {
   if (bad) report_bad_label(a, u64(a.labels[locate(a.positions, census.first_bad).of[0]]), census.first_bad, a.rule.classes);
 }
 
+// What a run of N labels adds to a census, and their classes.
+template <int N> struct CheckedRun {
+  Pack<Checked, N> checked;
+  Choose<kWeighted, Acc, int> weight = 0;
+  int first_bad = N;
+
+  DEVICE CheckedRun(const CheckArgs& a, const Label* labels) {
+    if (sizeof(Label) == 1 && sizeof(Checked) == 1 && !(kWeighted && a.weight)) {
+      check_bytes(a.rule, Pack<u32, N / 4>::load(reinterpret_cast<const u32*>(labels), false));
+      return;
+    }
+    const auto pack = Pack<Label, N>::load(labels, false);
+#pragma unroll
+    for (int i = N - 1; i >= 0; --i) {
+      const int label = classify(pack.word[i], a.rule);
+      weight += weight_of(a, label), first_bad = label == kBad ? i : first_bad, checked.word[i] = label;
+    }
+  }
+
+  // Four at a time, or the check would take longer than its read. Each answer is a byte's top bit.
+  DEVICE void check_bytes(const LabelRule& rule, Pack<u32, N / 4> words) {
+    constexpr u32 kOnes = 0x01010101, kTops = 0x80808080;
+#pragma unroll
+    for (int w = N / 4 - 1; w >= 0; --w) {
+      const u32 word = words.word[w], apart = word ^ u8(rule.ignore_index) * kOnes;
+      const u32 counted = rule.can_ignore ? (((apart & ~kTops) + ~kTops) | apart) & kTops : kTops;
+      const u32 is_beyond = ((word & ~kTops) + u32(128 - rule.classes) * kOnes) | word;
+      const u32 kept = counted & ~is_beyond, bad = counted & is_beyond;
+      weight += count_bits(kept), first_bad = bad ? 4 * w + count_bits((bad - 1) & ~bad) / 8 : first_bad;
+      words.word[w] = (word | ((kept ^ kTops) >> 7) * 0xff) ^ bad >> 7;  // kIgnored is 0xff, and kBad 0xfe
+    }
+    memcpy(&checked, &words, N);
+  }
+};
+
 extern "C" __global__ void __launch_bounds__(1024) check_labels(const __grid_constant__ CheckArgs a) {
   constexpr int kInFlight = 4;
   const i64 count = a.positions.count;
@@ -106,29 +145,17 @@ extern "C" __global__ void __launch_bounds__(1024) check_labels(const __grid_con
   Census census = none;
   const i64 step = i64(gridDim.x) * blockDim.x;
   const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x;
-  using Count = Choose<kWeighted, double, int>;
-  const auto weight_of = [&](int label) -> Count {
-    return label < 0 ? 0 : kWeighted && a.weight ? widen(a.weight[label * a.weight_stride]) : 1;
-  };
 
   // In packs where they can be, and the rest one by one. Both go from the end, which leaves in L2 what
   // the main kernel reads first.
-  constexpr int kWidth = larger(int(16 / sizeof(Label)), 4);
+  constexpr int kWidth = sizeof(Label) == 1 && kWeighted ? 16 : 32 / sizeof(Label);
   const bool is_run = !a.steps && a.positions.rank == 1 && a.positions.axis[0].stride[0] == 1 && u64(a.labels) % 16 == 0;
   const i64 packed = is_run ? count / kWidth * kWidth : 0;
   for (i64 first = packed - (thread + 1) * kWidth; first >= 0; first -= step * kWidth) {
-    const auto pack = Pack<Label, kWidth>::load(a.labels + first, false);
-    Pack<Checked, kWidth> checked;
-    Count weight = 0;
-    int bad = kWidth;
-#pragma unroll
-    for (int i = kWidth - 1; i >= 0; --i) {
-      const int label = classify(pack.word[i], a.rule);
-      weight += weight_of(label), bad = label == kBad ? i : bad, checked.word[i] = label;
-    }
-    if (a.checked) *reinterpret_cast<decltype(checked)*>(a.checked + first) = checked;
-    if (bad < kWidth) census.first_bad = smaller(census.first_bad, first + bad);
-    census.weight += weight;
+    const CheckedRun<kWidth> run(a, a.labels + first);
+    if (a.checked) *reinterpret_cast<Pack<Checked, kWidth>*>(a.checked + first) = run.checked;
+    if (run.first_bad < kWidth) census.first_bad = smaller(census.first_bad, first + run.first_bad);
+    census.weight += run.weight;
   }
   for (i64 last = count - 1 - thread; last >= packed; last -= kInFlight * step) {
     Label labels[kInFlight];
@@ -142,7 +169,7 @@ extern "C" __global__ void __launch_bounds__(1024) check_labels(const __grid_con
       const int label = a.steps && number % a.steps == 0 ? kIgnored : classify(labels[i], a.rule);
       if (a.checked) a.checked[a.steps ? (number ? number : count) - 1 : number] = label;
       if (label == kBad) census.first_bad = smaller(census.first_bad, number);
-      census.weight += weight_of(label);
+      census.weight += weight_of(a, label);
     }
   }
   census = block_reduce(census, none, merge_censuses);

@@ -11,6 +11,7 @@ struct ListArgs {
   LabelRule rule;
   i64 weight_stride;
   i64 reduced;
+  i64 each;  // rows that a block lists
   double z_loss;
   const Label* labels;
   const Weight* weight;
@@ -18,7 +19,8 @@ struct ListArgs {
   Acc* factor;  // from the gradients of forward to those for an upstream value of 1
   int* rows;  // of the slots
   Checked* slot_labels;
-  i64* kept;  // in host memory, or null
+  int* counts;  // of the kept rows of each block, if there are several
+  i64* kept;    // in host memory, or null
 };
 
 // Forward differentiates for an upstream value of 1, but in float16 at the largest scale at which no
@@ -41,12 +43,24 @@ DEVICE void choose_scale(const ListArgs& a) {
   a.header->inverse = scale;
 }
 
-// One block.
+DEVICE int label_of(const ListArgs& a, int row) {
+  const int label = classify(a.labels[locate(a.positions, row).of[0]], a.rule);
+  return a.header->spoiled != 0 ? kBad : label;
+}
+DEVICE int end_of_block(const ListArgs& a) { return int(smaller((blockIdx.x + 1) * a.each, a.positions.count)); }
+
+extern "C" __global__ void __launch_bounds__(1024) count_rows(const __grid_constant__ ListArgs a) {
+  int kept = 0;
+#pragma unroll 4
+  for (int row = blockIdx.x * a.each + threadIdx.x; row < end_of_block(a); row += blockDim.x) kept += label_of(a, row) >= 0;
+  kept = block_reduce(kept, 0, Sum());
+  if (threadIdx.x == 0) a.counts[blockIdx.x] = kept;
+}
+
 extern "C" __global__ void __launch_bounds__(1024) list_rows(const __grid_constant__ ListArgs a) {
-  constexpr int kRun = 8;
+  constexpr int kRun = 4;
   __shared__ int of_warp[32];
-  const int count = int(a.positions.count), lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const bool spoiled = a.header->spoiled != 0;
+  const int count = int(a.positions.count), end = end_of_block(a), lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   // The sum over the lanes, and adds that over the earlier ones to `before`.
   const auto scan = [&](int sum, int& before) {
 #pragma unroll
@@ -58,13 +72,14 @@ extern "C" __global__ void __launch_bounds__(1024) list_rows(const __grid_consta
   };
 
   int kept = 0;
-  for (int start = 0; start < count; start += blockDim.x * kRun) {
+  for (int block = lane; block < blockIdx.x; block += 32) kept += a.counts[block];
+  kept = lanes_reduce<32>(kept, Sum());
+  for (int start = blockIdx.x * a.each; start < end; start += blockDim.x * kRun) {
     const int first = start + threadIdx.x * kRun;
     int labels[kRun], mine = 0, before = kept;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      labels[i] = first + i < count ? classify(a.labels[locate(a.positions, first + i).of[0]], a.rule) : kIgnored;
-      if (spoiled) labels[i] = kBad;
+      labels[i] = first + i < end ? label_of(a, first + i) : kIgnored;
       mine += labels[i] >= 0;
     }
     const int in_warp = scan(mine, before);
@@ -76,11 +91,12 @@ extern "C" __global__ void __launch_bounds__(1024) list_rows(const __grid_consta
     __syncthreads();  // and has been read before the next arrives
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      if (first + i >= count) break;
+      if (first + i >= end) break;
       const int slot = labels[i] >= 0 ? before++ : count - 1 - (first + i - before);
       a.rows[slot] = first + i, a.slot_labels[slot] = labels[i];
     }
   }
+  if (blockIdx.x + 1 < gridDim.x) return;
   if (threadIdx.x == 0 && a.kept) *a.kept = kept;
   choose_scale(a);
 }
@@ -159,9 +175,9 @@ struct LossArgs {
   const Acc* losses;  // of the kept slots
   const Header* header;
   Acc* result;
+  double* sums;  // for total_loss, if several blocks reduce
 };
 
-// One block, if the loss is reduced.
 extern "C" __global__ void __launch_bounds__(1024) collect_losses(const LossArgs a) {
   double sum = 0;
 #pragma unroll 4
@@ -173,7 +189,9 @@ extern "C" __global__ void __launch_bounds__(1024) collect_losses(const LossArgs
   }
   if (!a.reduced) return;
   sum = block_reduce(sum, 0.0, Sum());
-  if (threadIdx.x == 0) *a.result = Acc(sum / a.header->denominator);
+  if (threadIdx.x != 0) return;
+  if (gridDim.x == 1) *a.result = Acc(sum / a.header->denominator);
+  else a.sums[blockIdx.x] = sum;
 }
 
 struct RescaleArgs {

@@ -52,6 +52,8 @@ DEVICE u32 narrow_pair(bf16, float low, float high) {
 // A word moved up by fewer than 32 bits, which come from the top of another.
 DEVICE u32 shifted_in(u32 word, u32 below, u32 bits) { return __funnelshift_l(below, word, bits); }
 
+DEVICE int count_bits(u32 word) { return __popc(word); }
+
 // Hides a word's history, so that the compiler unpacks it again instead of keeping the unpacked
 // floats alive in twice the registers.
 DEVICE void keep_packed(u32& word) { asm volatile("" : "+r"(word)); }

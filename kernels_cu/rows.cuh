@@ -221,11 +221,14 @@ DEVICE void process_row(const Args& a, const Offsets& offsets, int member, bool 
     totals = at.saved_totals(a);
   } else {
     Stats stats = Stats::empty();
-    if (at.kept()) {  // an ignored row is never read
+    // A long row that is ignored is never read. A short one cannot afford to wait for its label.
+    constexpr bool kReadsAll = !kLooped && kGroup < 32;
+    if (kReadsAll) load_held(a, share, 0, 0, true, held);
+    if (at.kept()) {
 #pragma unroll 1
       for (int first = first_round; first <= last_round; first += kHeld) {
         const bool last_use = !keeps || first == last_round || first + kHeld <= stashed;
-        load_held(a, share, first, 0, last_use, held);
+        if (!kReadsAll) load_held(a, share, first, 0, last_use, held);
 #pragma unroll
         for (int i = 0; i < kHeld; ++i) {
           if (!share.has(first + i)) continue;

@@ -119,7 +119,25 @@ def test_the_error_of_an_ended_thread_is_not_lost(backend, later_threads):
         cl.raise_pending_errors()
 
 
-@pytest.mark.parametrize("position", [0, 15, 16, 991, 992, 1002])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int64])
+@pytest.mark.parametrize(
+    ("classes", "ignore_index"), [(3, 1), (3, 255), (128, -100), (129, 0), (19, -1)]
+)
+def test_every_byte_is_a_class_or_ignored_or_bad(backend, dtype, classes, ignore_index):
+    labels = torch.arange(-256, 256).to(dtype)
+    values = labels.long()
+    options = {"ignore_index": ignore_index, "check": "deferred"}
+    losses = call(backend, labels, classes, reduction="none", **options)
+    with pytest.raises(IndexError):
+        cl.raise_pending_errors()
+    is_bad = (values != ignore_index) & ((values < 0) | (values >= classes))
+    assert torch.equal(losses.isnan(), is_bad)
+    assert torch.equal(losses == 0, values == ignore_index)
+    good = labels[~is_bad].repeat(20)
+    check_cross_entropy(backend, torch.randn(len(good), classes), good, ignore_index=ignore_index)
+
+
+@pytest.mark.parametrize("position", [0, 15, 17, 991, 992, 1002])
 def test_the_first_bad_byte_is_named_in_a_pack_or_after_the_last(backend, position):
     labels = torch.zeros(1003, dtype=torch.uint8)
     labels[position:] = 7

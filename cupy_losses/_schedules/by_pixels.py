@@ -29,7 +29,23 @@ def _bucket(classes: int, split: int) -> int:
     return next(n for n in _HELD_BUCKETS[1:] if n * split >= classes)
 
 
+def _choose_half_pixels(layout: Layout, limits: DeviceLimits) -> Schedule | None:
+    """For one array of a half type, whose loads must be wide to keep enough bytes in flight."""
+    split = power_of_two(ceil_div(layout.classes, 24 if layout.classes <= 24 else 20))
+    if 32 * split > min(256, limits.max_threads_per_block):
+        return None
+    held, threads = (
+        _bucket(layout.classes, split),
+        min(max(128, 32 * split), limits.max_threads_per_block),
+    )
+    registers = 64 if held <= 4 else 80 if held <= 8 else 128 if 14 < held <= 20 else 96
+    return pixels(layout, limits, threads, split, held, 4 if held <= 20 else 2, registers)
+
+
 def choose_pixels(layout: Layout, limits: DeviceLimits) -> Schedule:
+    is_half = layout.element_bytes == 2 and not layout.heavy
+    if is_half and (schedule := _choose_half_pixels(layout, limits)):
+        return schedule
     kept = layout.per_class * layout.accumulator_bytes  # for each class held
     most_held = 12 if layout.element_bytes + kept > (16 if kept else 8) else 20 if kept else 24
     most_split = min(16, limits.max_threads_per_block // 32)
@@ -94,6 +110,8 @@ def pixels(
         positions_per_step=threads // split * each,
         shared=(threads + threads // split) * each * layout.stats_bytes if split > 1 else 0,
         entry_suffix="_packed" if is_packed else "",
+        # Unpacked blocks share sectors of the gradient, and must write them at about the same time.
+        waves=8 if is_packed and split == 1 else 0,
     )
 
 
@@ -119,4 +137,5 @@ def tiles(
         positions_per_step=rows,
         shared=rows * row_bytes,
         on_chip=rows,
+        waves=8 if split == 1 else 0,
     )

@@ -92,15 +92,15 @@ def _choose_costly_rows(layout: Layout, limits: DeviceLimits) -> Schedule | None
 
 def choose_row_tiles(layout: Layout, limits: DeviceLimits) -> Schedule | None:
     """For short rows without gaps, unless they would meet in the banks of shared memory."""
-    row_bytes, threads = (
-        layout.classes * layout.element_bytes,
-        min(128, limits.max_threads_per_block),
+    row_bytes = layout.classes * layout.element_bytes
+    is_short = 0 < row_bytes <= min(1024, limits.shared_per_block // 192)
+    if not (is_short and layout.classes * layout.reads[0].itemsize % 32 and has_no_gaps(layout)):
+        return None
+    threads = min(
+        128 if row_bytes <= 192 else 64 if row_bytes <= 384 else 32, limits.max_threads_per_block
     )
-    if row_bytes > min(400, limits.shared_per_block // threads // 4) or not has_no_gaps(layout):
-        return None
-    if not layout.classes * layout.reads[0].itemsize % (2 * PIECE):
-        return None
-    return row_tiles(layout, limits, threads, 24576, 32 // layout.accumulator_bytes, 80)
+    registers = 80 if layout.accumulator_bytes == 4 else 128
+    return row_tiles(layout, limits, threads, 24576, 32 // layout.accumulator_bytes, registers)
 
 
 def row_tiles(

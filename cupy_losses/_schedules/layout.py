@@ -61,6 +61,7 @@ class Schedule(NamedTuple):
     on_chip: int = 0
     cluster: int = 1
     entry_suffix: str = ""
+    waves: int = 0  # unless 0, blocks loop rather than exceed this many times those that fit
 
 
 def ceil_div(a: int, b: int) -> int:

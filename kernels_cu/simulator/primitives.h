@@ -35,6 +35,7 @@ DEVICE u32 narrow_pair(f16, float low, float high) { return f16_bits(low) | f16_
 DEVICE u32 narrow_pair(bf16, float low, float high) { return bf16_bits(low) | bf16_bits(high) << 16; }
 
 DEVICE u32 shifted_in(u32 word, u32 below, u32 bits) { return (u64(word) << 32 | below) << bits >> 32; }
+DEVICE int count_bits(u32 word) { return __builtin_popcount(word); }
 
 DEVICE void keep_packed(u32&) {}
 
