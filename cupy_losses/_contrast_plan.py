@@ -117,7 +117,9 @@ def _launches(
     program = Program("global_contrast.cu", tuple(settings.items()))
 
     # Sums take as many pixels as they can, to have few parts, and the result as many channels.
-    summing = _lanes(threads, tile, pixels, channels, threads if tile.is_planar else 16)
+    # But tasks must not split a sector: writing it in two parts takes a read in between.
+    can_split = not tile.is_planar and channels * ITEMSIZE[x.dtype] % 32 == 0
+    summing = _lanes(threads, tile, pixels, channels, 16 if can_split else threads)
     writing = _lanes(threads, tile, pixels, channels, 32)
     round_bytes = threads * tile.pixels * tile.channels * ITEMSIZE[x.dtype]
     rounds = min(max(_TASK_BYTES[name] // round_bytes, 1), 8)

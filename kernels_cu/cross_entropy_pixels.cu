@@ -97,6 +97,19 @@ DEVICE void tally_round(const Args& a, int first, const Math::Gradient* gradient
   }
 }
 
+// As a tree, whose branches overlap their waits: the rest of the block is idle meanwhile.
+template <int kParts> DEVICE Math::Stats merge_parts(const Args& a, const Math::Stats* first) {
+  if constexpr (kParts == 1) {
+    return *first;
+  } else {
+    constexpr int kEach = smaller(kParts / 2, 8);
+    Math::Stats merged = merge_parts<kEach>(a, first);
+#pragma unroll 1
+    for (int part = kEach; part < kParts; part += kEach) merged.merge(a, merge_parts<kEach>(a, first + part * kLanes));
+    return merged;
+  }
+}
+
 // Gives each of the threads that share a pixel the statistics of all its classes.
 template <int N> DEVICE void merge_split(const Args& a, Math::Stats* stats) {
   if constexpr (kSplit > 1) {
@@ -106,12 +119,7 @@ template <int N> DEVICE void merge_split(const Args& a, Math::Stats* stats) {
 #pragma unroll
     for (int p = 0; p < N; ++p) shared[p][part][lane] = stats[p];
     __syncthreads();  // every part is in place
-    for (int p = part; p < N; p += kSplit) {
-      Math::Stats merged = shared[p][0][lane];
-#pragma unroll 16
-      for (int other = 1; other < kSplit; ++other) merged.merge(a, shared[p][other][lane]);
-      shared[p][kSplit][lane] = merged;
-    }
+    for (int p = part; p < N; p += kSplit) shared[p][kSplit][lane] = merge_parts<kSplit>(a, &shared[p][0][lane]);
     __syncthreads();  // every pixel is merged
 #pragma unroll
     for (int p = 0; p < N; ++p) stats[p] = shared[p][kSplit][lane];

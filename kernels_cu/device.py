@@ -31,15 +31,8 @@ class Kernel(NamedTuple):
 
     def launcher(self, packer: Packer, blocks: int, threads: int, shared: int = 0) -> Launch:
         """Validates a launch once, and returns the function that repeats it."""
-        grid, block = (blocks,), (threads,)
-        validate_launch(self.name, grid, block, shared, self.device.limits, self.limits)
-        function, wrap = self.function, self.device.wrap_stream
-        (head, pack), void = packer, np.void
-
-        def launch(stream: Stream, *values: float) -> None:
-            function(grid, block, (void(head + pack(*values)),), shared, wrap(stream))
-
-        return launch
+        validate_launch(self.name, (blocks,), (threads,), shared, self.device.limits, self.limits)
+        return self.device.launcher(self.function, packer, blocks, threads, shared)
 
 
 class Event(NamedTuple):
@@ -77,6 +70,15 @@ class Device(ABC):
     ) -> tuple[Function, KernelLimits]:
         """Raises CompileError. The library's kernels are `extern "C"`, and those of one source
         share a run of the compiler. A user's `name` may be an expression, like `scale<float>`."""
+
+    def launcher(
+        self, function: Function, packer: Packer, blocks: int, threads: int, shared: int
+    ) -> Launch:
+        def launch(stream: Stream, *values: float) -> None:
+            arguments = np.void(packer.head + packer.pack(*values))
+            function((blocks,), (threads,), (arguments,), shared, self.wrap_stream(stream))
+
+        return launch
 
     @abstractmethod
     def mapped_memory(self, size: int) -> int:

@@ -55,7 +55,7 @@ def plan_of(*args, **kwargs):
 
 
 CASES = [
-    Case("rows of two lanes", (77, 8), F32, {"kGroup": 2}),
+    Case("rows of one lane", (77, 8), F32, {"kGroup": 1}),
     Case("rows of few lanes, ragged", (45, 13), BF16, {"kGroup": 2, "kAligned": False}, sliced),
     Case("rows of a warp", (9, 1000), F32, {"kGroup": 32, "kAligned": True}),
     Case("rows of a warp, odd", (9, 1001), F16, {"kAligned": False}, every_option=True),

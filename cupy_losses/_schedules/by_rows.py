@@ -68,21 +68,26 @@ def _choose_short_rows(
     # arrays of a half type need more registers to unpack, and so get more lanes.
     each = 2 if are_several and piece_width(layout) == 8 else 4
     group = max(group, min(power_of_two(ceil_div(pieces, each)), 8), 2)
-    if layout.classes < piece_width(layout):  # sharing so little would only repeat the row's work
+    group = max(group, 4 if pieces >= 8 else 1)
+    is_plain = not are_several and _rows_are_aligned(layout)
+    if layout.classes <= piece_width(layout) * (1 + is_plain):  # lanes would only repeat the work
         group = 1
     held = ceil_div(pieces, group)
     if not are_several:  # fewer variants to compile
         held = power_of_two(held)
     threads = min(128, limits.max_threads_per_block)
-    return rows(layout, limits, threads, group, held, 80 if is_roomy and held > 3 else registers)
+    schedule = rows(
+        layout, limits, threads, group, held, 80 if is_roomy and held > 3 else registers
+    )
+    return schedule._replace(waves=8 if is_plain and group <= 4 else 0)
 
 
 def _choose_costly_rows(layout: Layout, limits: DeviceLimits) -> Schedule | None:
     """Up to 16 pieces for each thread, which pay for its share of the merging, even if some must be
     read again from L2. Small blocks overlap their arithmetic with each other's loads."""
     group = power_of_two(ceil_div(layout.classes // piece_width(layout), 16))
-    threads = min(group, 256, limits.max_threads_per_block)
-    if group <= 32 or (group > threads and limits.max_cluster < 8):
+    threads = min(128 if group == 32 else group, 256, limits.max_threads_per_block)
+    if group < 32 or (group > threads and limits.max_cluster < 8):
         return None
     held, registers = (2, 64) if layout.heavy else (4, 64)
     if layout.heavy and layout.accumulator_bytes == 4 and _rows_are_aligned(layout):
