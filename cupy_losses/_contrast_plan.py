@@ -24,6 +24,8 @@ _TASK_BYTES = {"forward": 128 * 1024, "backward": 64 * 1024}
 # How far the second step trails the first, beyond the sums that it needs. With less it would wait
 # for them, and with more its data would have left L2.
 _SLACK_BYTES = 3 * 2**20
+_KEPT_BYTES = 16 * 2**20  # L2 keeps no more, so a larger group might as well trail without a wait
+_MERGES = 8  # of parts, one after another, while a group's readers wait
 
 # Backward needs one plane at a time. Where that fits in a block, the row schedule reads it once,
 # as the gradient of this sum of g[p] * (x[p] - x[q])^2. It is the same for any centre.
@@ -122,13 +124,18 @@ def _launches(
     summing = _lanes(threads, tile, pixels, channels, 16 if can_split else threads)
     writing = _lanes(threads, tile, pixels, channels, 32)
     round_bytes = threads * tile.pixels * tile.channels * ITEMSIZE[x.dtype]
-    rounds = min(max(_TASK_BYTES[name] // round_bytes, 1), 8)
-    summed_pixels = rounds * summing[0] * tile.pixels
-    parts = ceil_div(pixels, summed_pixels)
     groups_per_image = ceil_div(channels, summing[1] * tile.channels)
     groups = ceil_div(images, threads // count(summing)) * groups_per_image
+    wave, round_pixels = limits.multiprocessors * resident, summing[0] * tile.pixels
+    most_parts = max(_MERGES * summing[0], ceil_div(2 * wave, groups))
+    rounds = min(max(_TASK_BYTES[name] // round_bytes, 1), 8)
+    rounds = min(max(rounds, ceil_div(pixels, most_parts * round_pixels)), 128)
+    summed_pixels = rounds * round_pixels
+    parts = ceil_div(pixels, summed_pixels)
     written_pixels, tasks = ceil_div(pixels, parts * groups_per_image), groups * parts
     awaited = parts * groups_per_image if name == "forward" else parts
+    task_bytes = rounds * round_bytes
+    slack = _SLACK_BYTES // task_bytes if awaited * task_bytes <= _KEPT_BYTES else 2 * wave
     fixed: dict[str, Value] = {
         "pixels": encode(axes),
         "images": images,
@@ -142,13 +149,13 @@ def _launches(
         "parts": parts,
         "groups_per_image": groups_per_image,
         "groups": groups,
-        "lag": min(awaited + _SLACK_BYTES // (rounds * round_bytes), tasks),
+        "lag": min(awaited + slack, tasks),
         "scale": scale,
     }
     each = []
     for entry, blocks in (("clear_counters", ceil_div(2 * groups + 1, threads)), (name, tasks)):
         kernel = device.kernel(program, entry)
-        blocks = min(blocks, limits.multiprocessors * resident, limits.max_grid[0])
+        blocks = min(blocks, wave, limits.max_grid[0])
         each.append(kernel.launcher(kernel.arguments.bind(fixed, _PER_CALL), blocks, threads))
     sums_bytes = (1 + 3 * tile.channels) * ITEMSIZE[acc] if parts > 1 else 0
     return _Launches(each, *offsets_of(16 * (groups + 1), tasks * summing[1] * sums_bytes)[1:])

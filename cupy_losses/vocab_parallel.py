@@ -25,6 +25,7 @@ from .interop.op import (
 )
 from .interop.site import Site
 from .interop.spec import ITEMSIZE, Spec, count, offsets_of
+from .kernels_cu.device import Launch
 
 _SHARD_BYTES, _OFFER_BYTES = 48, 32  # `Shard` in cross_entropy.cuh, `Offer` in vocab_parallel.cu
 _OFFER_FIELDS = (
@@ -107,26 +108,31 @@ class _Plan(TwoPassPlan):
         packer = finish.arguments.bind(main.fields | {"saves_totals": True}, PER_CALL)
         self._finish = finish.launcher(packer, blocks, threads)
 
+        parts = blocks if rows > 16 * block_for(device, rows) else 1
         rule = label_rule(target, classes, settings.ignore_index)
         fields = label_fields(program, target, rule, "target") | {
             "reduced": self._reduced,
             "divide_by_weight": settings.reduction == "mean" and normalizer is None,
             "process": process,
             "processes": processes,
+            "parts": parts,
             "smoothing": settings.label_smoothing,
         }
-        kernels = (device.kernel(program, name) for name in ("make_offer", "settle_offers"))
-        self._offer, self._settle = (
-            kernel.launcher(kernel.arguments.bind(fields, _OFFER_FIELDS), 1, size)
-            for kernel, size in zip(kernels, (block_for(device, rows // 4), 32), strict=True)
-        )
+
+        def launcher(name: str, *shape: int) -> Launch:
+            kernel = device.kernel(program, name)
+            return kernel.launcher(kernel.arguments.bind(fields, _OFFER_FIELDS), *shape)
+
+        self._offer = [launcher("make_offer", parts, block_for(device, rows // 4))]
+        self._offer += [launcher("join_offer", 1, 32)] if parts > 1 else []
+        self._settle = launcher("settle_offers", 1, 32)
 
         # The scratch holds the offers, the statistics, and a loss for each block.
         values = 5 if settings.label_smoothing > 0 else 3
         self._sizes = _OFFER_BYTES, rows * values * ITEMSIZE[outputs.result.dtype]
         self._own_stats = process * self._sizes[1]
         _, self._stats, self._sums, self.scratch_bytes = offsets_of(
-            *(processes * size for size in self._sizes), 8 * blocks
+            (processes + parts) * _OFFER_BYTES, processes * self._sizes[1], 8 * blocks
         )
 
     def _gather(self, state: Array, start: int, size: int) -> None:
@@ -143,7 +149,8 @@ class _Plan(TwoPassPlan):
         box, header = mailbox_for(self._site.device, waits), saved + _SHARD_BYTES
         stats, checked = scratch + self._stats, saved + self._checked
         values = target, checked, normalizer, denominator, scratch, stats, saved, header
-        self._offer(stream, *values, 0, 0)
+        for launch in self._offer:
+            launch(stream, *values, 0, 0)
         self._gather(state, scratch - saved, self._sizes[0])
         self._settle(stream, *values, box.address, box.owner)
         if waits:

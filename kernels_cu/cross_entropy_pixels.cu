@@ -5,11 +5,11 @@
 // cover the classes (kLooped), all but the last kHeld are read again for the gradient.
 //
 // Needs kThreads, kSplit, kHeld, kSure (how many of those held are always classes), kLooped,
-// kPacked (pixels per thread) and kResidentBlocks. The loss is the `Math` of cross_entropy.cuh, or
-// one that was defined before this file.
+// kPacked (pixels per thread), kSingleThreads (a block, where that is one) and kResidentBlocks. The
+// loss is the `Math` of cross_entropy.cuh, or one that was defined before this file.
 #include "cross_entropy.cuh"
 
-constexpr int kLanes = kThreads / kSplit;
+template <int N> constexpr int kLanes = (N > 1 ? kThreads : kSingleThreads) / kSplit;
 constexpr int kRound = kSplit * kHeld;  // classes that a pixel's threads hold at once
 
 DEVICE constexpr int bunch_of_at_most(int most) { return kHeld % most == 0 ? most : bunch_of_at_most(most - 1); }
@@ -17,7 +17,7 @@ constexpr int kBunch = bunch_of_at_most(10);  // classes that are unpacked at on
 
 using ClassSums = Math::ClassSums<kHeld>;
 
-DEVICE int my_part() { return kSplit > 1 ? threadIdx.x / kLanes : 0; }
+template <int N> DEVICE int my_part() { return kSplit > 1 ? threadIdx.x / kLanes<N> : 0; }
 
 // How many of first, first + kSplit, ... are classes.
 DEVICE int classes_from(const Args& a, int first) { return (a.classes - first + kSplit - 1) / kSplit; }
@@ -98,14 +98,14 @@ DEVICE void tally_round(const Args& a, int first, const Math::Gradient* gradient
 }
 
 // As a tree, whose branches overlap their waits: the rest of the block is idle meanwhile.
-template <int kParts> DEVICE Math::Stats merge_parts(const Args& a, const Math::Stats* first) {
+template <int kParts, int N> DEVICE Math::Stats merge_parts(const Args& a, const Math::Stats* first) {
   if constexpr (kParts == 1) {
     return *first;
   } else {
     constexpr int kEach = smaller(kParts / 2, 8);
-    Math::Stats merged = merge_parts<kEach>(a, first);
+    Math::Stats merged = merge_parts<kEach, N>(a, first);
 #pragma unroll 1
-    for (int part = kEach; part < kParts; part += kEach) merged.merge(a, merge_parts<kEach>(a, first + part * kLanes));
+    for (int part = kEach; part < kParts; part += kEach) merged.merge(a, merge_parts<kEach, N>(a, first + part * kLanes<N>));
     return merged;
   }
 }
@@ -113,13 +113,13 @@ template <int kParts> DEVICE Math::Stats merge_parts(const Args& a, const Math::
 // Gives each of the threads that share a pixel the statistics of all its classes.
 template <int N> DEVICE void merge_split(const Args& a, Math::Stats* stats) {
   if constexpr (kSplit > 1) {
-    const int lane = threadIdx.x % kLanes, part = my_part();
+    const int lane = threadIdx.x % kLanes<N>, part = my_part<N>();
     // The parts, then the merged statistics: the barriers also keep successive steps apart.
-    const auto shared = reinterpret_cast<Math::Stats(*)[kSplit + 1][kLanes]>(dynamic_shared());
+    const auto shared = reinterpret_cast<Math::Stats(*)[kSplit + 1][kLanes<N>]>(dynamic_shared());
 #pragma unroll
     for (int p = 0; p < N; ++p) shared[p][part][lane] = stats[p];
     __syncthreads();  // every part is in place
-    for (int p = part; p < N; p += kSplit) shared[p][kSplit][lane] = merge_parts<kSplit>(a, &shared[p][0][lane]);
+    for (int p = part; p < N; p += kSplit) shared[p][kSplit][lane] = merge_parts<kSplit, N>(a, &shared[p][0][lane]);
     __syncthreads();  // every pixel is merged
 #pragma unroll
     for (int p = 0; p < N; ++p) stats[p] = shared[p][kSplit][lane];
@@ -128,7 +128,7 @@ template <int N> DEVICE void merge_split(const Args& a, Math::Stats* stats) {
 
 template <int N>
 DEVICE void process_pixels(const Args& a, const Range& range, i64 number, bool exists, double& loss_sum, ClassSums& sums) {
-  const int part = my_part();
+  const int part = my_part<N>();
   const int last_round = part + (kLooped ? (a.classes - 1) / kRound * kRound : 0);
   const Offsets offsets = locate(a.positions, number);
 
@@ -186,13 +186,13 @@ DEVICE void process_pixels(const Args& a, const Range& range, i64 number, bool e
 template <int N> DEVICE void process_all(const Args& a) {
   Math::each_range(a, [&](const Range& range, double& loss_sum) {
     ClassSums sums = {};
-    for (i64 first = range.begin + range.block * kLanes * N; first < range.end; first += range.blocks * kLanes * N) {
+    for (i64 first = range.begin + range.block * kLanes<N> * N; first < range.end; first += range.blocks * kLanes<N> * N) {
       // Threads past the end still take part in their block's barriers.
-      const i64 number = first + threadIdx.x % kLanes * N;
+      const i64 number = first + threadIdx.x % kLanes<N> * N;
       const bool exists = number < range.end;
       process_pixels<N>(a, range, exists ? number : first, exists, loss_sum, sums);
     }
-    if (!kLooped) sums.hand_in<1, false>(a, range, my_part(), kSplit);
+    if (!kLooped) sums.hand_in<1, false>(a, range, my_part<N>(), kSplit);
   });
 }
 
@@ -203,5 +203,5 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 cross_entropy_packed(const __grid_constant__ Args a) { process_all<kPacked>(a); }
 
 // Any strides.
-extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
+extern "C" __global__ void __launch_bounds__(kSingleThreads, larger(kResidentBlocks * kThreads / kSingleThreads, 1))
 cross_entropy(const __grid_constant__ Args a) { process_all<1>(a); }

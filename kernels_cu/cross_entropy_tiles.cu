@@ -35,7 +35,7 @@ DEVICE void process_row(const Args& a, const Position& at, bool exists, Real* x,
     if (!bunch.has(i)) break;
     if (sums.add(i, bunch.x[i], bunch.y[i]); Math::kTallies) continue;
     put(x + bunch.class_of(i), bunch.x[i]);
-    if constexpr (kSoft) put(y + bunch.class_of(i), bunch.y[i]);
+    if (kSoft && a.target_grad) put(y + bunch.class_of(i), bunch.y[i]);
   }
 }
 

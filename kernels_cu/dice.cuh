@@ -180,7 +180,7 @@ struct Sigmoid {
 };
 
 DEVICE Acc* row_of_warp(const Args& a, const Range& range) {
-  const i64 warp = (range.group * range.blocks + range.block) * (kThreads / 32) + threadIdx.x / 32;
+  const i64 warp = (range.group * range.blocks + range.block) * (blockDim.x / 32) + threadIdx.x / 32;
   return static_cast<Acc*>(a.more) + warp * row_width(a.classes);
 }
 

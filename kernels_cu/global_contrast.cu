@@ -236,8 +236,17 @@ template <bool kForward> DEVICE void sum_task(const Args& a, u32 number) {
     if (seat.pixel_lane == 0) partials[i64(number) * seat.channel_lanes] = sums;
     if (count_block(finished_tasks(a, task.group)) != a.parts - 1) return;
     sums = {};
-    for (i64 part = seat.pixel_lane; part < a.parts; part += seat.pixel_lanes) {
-      sums.merge(partials[(task.group * a.parts + part) * seat.channel_lanes]);
+    constexpr int kInFlight = smaller(larger(int(128 / sizeof(Sums)), 1), 4);
+#pragma unroll 1
+    for (i64 first = seat.pixel_lane; first < a.parts; first += kInFlight * seat.pixel_lanes) {
+      Sums loaded[kInFlight] = {};
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const i64 part = first + i * seat.pixel_lanes;
+        if (part < a.parts) loaded[i] = partials[(task.group * a.parts + part) * seat.channel_lanes];
+      }
+#pragma unroll
+      for (const Sums& each : loaded) sums.merge(each);
     }
     merge_across<kThreads>(sums, seat.pixels_apart(), seat.pixel_lanes);
   }

@@ -11,11 +11,36 @@ template <class Acc, class T> DEVICE Acc converted(T value) {
   else return Acc(value);
 }
 
+// The Taylor series of e^r. In constant memory its terms cost no instructions, as literals two each.
+static __constant__ double kSeries[] = {1. / 6227020800, 1. / 479001600, 1. / 39916800, 1. / 3628800, 1. / 362880, 1. / 40320,
+                                        1. / 5040,       1. / 720,       1. / 120,      1. / 24,      1. / 6};
+constexpr double kRounder = 0x1.8p52 + 1023;  // leaves a biased exponent in the low bits
+
+// 2^n e^r, for |r| up to ln(2) / 2. Unlike the library's exponential it has no branch, so that several
+// overlap. Like float's, it flushes to zero.
+DEVICE double scaled_exponential(double rounded_n, double r) {
+  double sum = kSeries[0];
+#pragma unroll
+  for (int k = 1; k < 11; ++k) sum = fma(sum, r, kSeries[k]);
+  return fma(fma(fma(sum, r, 0.5), r, 1.), r, 1.) * bit_cast<double>(bit_cast<u64>(rounded_n) << 52);
+}
+DEVICE double within(double x, double low, double high) {
+  const double floored = x < low ? low : x;
+  return floored > high ? high : floored;
+}
+
 DEVICE float exponential(float x) { return fast_exp2(x * 1.4426950408889634f); }
-DEVICE double exponential(double x) { return exp(x); }
+DEVICE double exponential(double x) {
+  x = within(x, -709, 710);
+  const double rounded = fma(x, 1.4426950408889634, kRounder), n = rounded - kRounder;
+  return scaled_exponential(rounded, fma(n, -2.3190468138462996e-17, fma(n, -0.69314718055994529, x)));
+}
 
 DEVICE float power_of_two(float x) { return fast_exp2(x); }
-DEVICE double power_of_two(double x) { return exp2(x); }
+DEVICE double power_of_two(double x) {
+  x = within(x, -1023, 1024);
+  return scaled_exponential(x + kRounder, (x - (x + kRounder - kRounder)) * 0.69314718055994529);
+}
 
 DEVICE float reciprocal(float x) { return fast_reciprocal(x); }
 DEVICE double reciprocal(double x) { return 1 / x; }
@@ -51,6 +76,6 @@ DEVICE Tanh<float> hyperbolic_tangent(float x) {
   return {s < 0.09f ? series : copysignf(share - decay * share, x), 4 * decay * share * share};
 }
 DEVICE Tanh<double> hyperbolic_tangent(double x) {
-  const double decay = exp(-2 * fabs(x));
+  const double decay = exponential(-2 * fabs(x));
   return {tanh(x), 4 * decay / ((1 + decay) * (1 + decay))};
 }

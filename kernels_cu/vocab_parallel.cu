@@ -22,12 +22,13 @@ struct ShardArgs {
   i64 divide_by_weight;
   i64 process;
   i64 processes;
+  i64 parts;  // blocks of make_offer
   double smoothing;
   const Label* labels;
   Checked* checked;  // as yet without kBad: a bad label is merely too large
   const Normalizer* normalizer;
   double denominator;
-  Offer* offers;
+  Offer* offers;  // of the processes, and then of the parts
   const void* gathered;
   Shard* shard;
   Header* header;
@@ -44,13 +45,21 @@ extern "C" __global__ void __launch_bounds__(1024) make_offer(const __grid_const
   const Offer none = {a.rule.classes, 0, 0, a.positions.count};
   Offer offer = none;
 #pragma unroll 4
-  for (i64 i = threadIdx.x; i < a.positions.count; i += blockDim.x) {
+  for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < a.positions.count; i += a.parts * blockDim.x) {
     const Label label = a.labels[locate(a.positions, i).of[0]];
     const bool is_ignored = classify(label, a.rule) == kIgnored;
     a.checked[i] = is_ignored ? kIgnored : int(smaller(u64(label), u64(kElsewhere)));
     if (!is_ignored) offer = merge_offers(offer, {0, 1, u64(label), i});
   }
   offer = block_reduce(offer, none, merge_offers);
+  if (threadIdx.x == 0) a.offers[a.parts == 1 ? a.process : a.processes + blockIdx.x] = offer;
+}
+
+// Follows make_offer where that ran on several blocks.
+extern "C" __global__ void __launch_bounds__(32) join_offer(const __grid_constant__ ShardArgs a) {
+  Offer offer = {a.rule.classes, 0, 0, a.positions.count};
+  for (i64 part = threadIdx.x; part < a.parts; part += 32) offer = merge_offers(offer, a.offers[a.processes + part]);
+  offer = lanes_reduce<32>(offer, merge_offers);
   if (threadIdx.x == 0) a.offers[a.process] = offer;
 }
 

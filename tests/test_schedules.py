@@ -196,11 +196,11 @@ def test_upsampled(backend, sizes):
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_output_layer(backend, reduction):
-    """Several rounds of the list, a ragged chunk, and rows with ragged ends."""
+    """Several blocks and rounds of the list, a ragged chunk, and rows with ragged ends."""
     labels = torch.randint(37, (3, 301)).masked_fill(torch.rand(3, 301) < 0.4, -100)
     args = offset(torch.randn(3, 301, 21)), torch.randn(37, 21) / 4, labels, torch.randn(37)
     ops = cl.linear_cross_entropy, language.linear_cross_entropy
-    with backend.limited(**TINY):
+    with backend.limited(**TINY | {"multiprocessors": 3}):
         check_op(backend, *ops, args, (0, 1, 3), reduction=reduction, chunk_rows=200)
 
 
@@ -208,3 +208,13 @@ def test_one_shard(backend):
     args = torch.randn(3, 70001), torch.tensor([70000, -100, 0])
     options = {"process_group": ALONE, "label_smoothing": 0.1}
     check_op(backend, cl.vocab_parallel_cross_entropy, reference.cross_entropy, args, **options)
+
+
+def test_one_shard_of_many_rows(backend):
+    logits, labels = torch.randn(1500, 3), torch.randint(3, (1500,))
+    ops = cl.vocab_parallel_cross_entropy, reference.cross_entropy
+    with backend.limited(**TINY | {"multiprocessors": 3}):
+        check_op(backend, *ops, (logits, labels), process_group=ALONE)
+        labels[1400] = 3
+        with pytest.raises(IndexError, match=r"target\[1400\] is 3"):
+            backend.call(ops[0], logits, labels, process_group=ALONE)

@@ -101,12 +101,24 @@ def pixels(
         )
         for operand in layout.reads + layout.writes
     )
+    resident, single = resident_blocks(limits, threads, registers), threads
+    # Single pixels take larger blocks, so that fewer sectors of the gradient are written in parts.
+    if (
+        packed > 1
+        and split * held > 12
+        and resident > 1
+        and 2 * threads <= limits.max_threads_per_block
+    ):
+        single = 2 * threads
+    settings = {"kThreads": threads, "kResidentBlocks": resident, "kSingleThreads": single}
     each = packed if is_packed else 1
+    if not is_packed:
+        threads, resident = single, resident * threads // single
     return Schedule(
         "pixels",
-        {**_shares(layout.classes, split, held), "kPacked": packed},
+        {**settings, **_shares(layout.classes, split, held), "kPacked": packed},
         threads,
-        resident_blocks(limits, threads, registers),
+        resident,
         positions_per_step=threads // split * each,
         shared=(threads + threads // split) * each * layout.stats_bytes if split > 1 else 0,
         entry_suffix="_packed" if is_packed else "",

@@ -68,7 +68,7 @@ def _choose_short_rows(
     # arrays of a half type need more registers to unpack, and so get more lanes.
     each = 2 if are_several and piece_width(layout) == 8 else 4
     group = max(group, min(power_of_two(ceil_div(pieces, each)), 8), 2)
-    group = max(group, 4 if pieces >= 8 else 1)
+    group = max(group, 4 if pieces > 4 else 1)
     is_plain = not are_several and _rows_are_aligned(layout)
     if layout.classes <= piece_width(layout) * (1 + is_plain):  # lanes would only repeat the work
         group = 1

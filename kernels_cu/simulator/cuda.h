@@ -9,6 +9,7 @@
 
 #define __global__
 #define __device__
+#define __constant__
 #define __forceinline__ inline __attribute__((always_inline))
 #define __grid_constant__
 #define __launch_bounds__(...)

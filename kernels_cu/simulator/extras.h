@@ -7,7 +7,6 @@
 #include "halves.cuh"
 
 #define __host__
-#define __constant__
 #define __align__(bytes) alignas(bytes)
 
 using dim3 = cupy_losses_simulator::Index;
