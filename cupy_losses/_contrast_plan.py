@@ -72,8 +72,8 @@ def _tile(x: Spec, axes: list[Axis], is_planar: bool, loads: int) -> _Tile:
     loads = loads // 2 if width == 8 else 16 if width * size < 8 else loads
     # Channels that a thread takes together share its offsets and its upstream values.
     channel_loads = min(channels.size, 4) if is_planar else 1
-    if not is_planar and width * size < 8:
-        channel_loads = min(channels.size // width, 4)
+    if not is_planar and width * size < 16:
+        loads, channel_loads = 16, min(channels.size // width, 16 // (width * size), 4)
     # Each pixel's sum takes static shared memory, of which there are 48 KiB.
     most = 4 if is_planar and 8 in (size, width) else 8
     return _Tile(is_planar, width, min(loads // channel_loads, most), channel_loads)

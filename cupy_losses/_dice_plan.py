@@ -142,6 +142,7 @@ class DicePlan:
             reduced=True,
             divide_by_weight=labels is target,
             deferred=settings.check == "deferred",
+            in_memory_order=is_dense,
         )
         self._weighs_labels = with_entropy and not is_sigmoid
         self._denominator = float(layout.positions * (classes if is_sigmoid else 1))

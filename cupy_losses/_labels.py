@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ._grid import block_for
 from ._positions import axes_of, encode
 from ._schedules import ceil_div
 from .interop.mailbox import ARGUMENTS, Mailbox, mailboxes
-from .interop.spec import INTEGERS, Spec, count
+from .interop.spec import INTEGERS, Spec, count, memory_order
 from .kernels_cu.arguments import Value
 from .kernels_cu.device import Device, Stream
 from .kernels_cu.sources import Program
@@ -38,11 +40,11 @@ def label_rule(labels: Spec, classes: int, ignore_index: int) -> list[int]:
 
 
 def label_fields(
-    program: Program, labels: Spec, rule: list[int], argument: str
+    program: Program, labels: Spec, rule: list[int], argument: str, order: Sequence[int] = ()
 ) -> dict[str, Value]:
     """What a kernel needs to read labels and to report a bad one."""
     operands = int(dict(program.settings)["kOperands"])  # of which it uses the first
-    axes = axes_of(labels.shape, range(len(labels.shape)), [labels] * operands)
+    axes = axes_of(labels.shape, order or range(len(labels.shape)), [labels] * operands)
     return {
         "positions": encode(axes),
         "rule": rule,
@@ -72,7 +74,9 @@ class LabelCheck:
         deferred: bool,
         argument: str = "target",
         shifts: bool = False,
+        in_memory_order: bool = False,  # quicker, but then it cannot leave the checked labels
     ) -> None:
+        order = memory_order(labels) if in_memory_order else range(len(labels.shape))
         total = count(labels.shape)
         self._device, self._deferred = device, deferred or total == 0
         threads = block_for(device, ceil_div(total, 4))
@@ -83,7 +87,8 @@ class LabelCheck:
         kernel = device.kernel(program, "check_labels")
         packer = kernel.arguments.bind(
             {
-                **label_fields(program, labels, rule, argument),
+                **label_fields(program, labels, rule, argument, order),
+                "order": order,
                 "weight_stride": weight_stride,
                 "reduced": reduced,
                 "divide_by_weight": divide_by_weight,

@@ -4,8 +4,8 @@
 // kSplit threads share a pixel, taking every kSplit-th class, kHeld at a time. If that does not
 // cover the classes (kLooped), all but the last kHeld are read again for the gradient.
 //
-// Needs kThreads, kSplit, kHeld, kSure (how many of those held are always classes), kLooped,
-// kPacked (pixels per thread), kSingleThreads (a block, where that is one) and kResidentBlocks. The
+// Needs kSplit, kHeld, kSure (how many of those held are always classes), kLooped, kPacked (pixels per
+// thread), kThreads and kResidentBlocks, and for single pixels kSingleThreads and kSingleBlocks. The
 // loss is the `Math` of cross_entropy.cuh, or one that was defined before this file.
 #include "cross_entropy.cuh"
 
@@ -203,5 +203,5 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 cross_entropy_packed(const __grid_constant__ Args a) { process_all<kPacked>(a); }
 
 // Any strides.
-extern "C" __global__ void __launch_bounds__(kSingleThreads, larger(kResidentBlocks * kThreads / kSingleThreads, 1))
+extern "C" __global__ void __launch_bounds__(kSingleThreads, kSingleBlocks)
 cross_entropy(const __grid_constant__ Args a) { process_all<1>(a); }

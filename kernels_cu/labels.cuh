@@ -46,7 +46,8 @@ struct Census {
 };
 
 struct CheckArgs {
-  Positions positions;  // in the order of a C-contiguous array
+  Positions positions;
+  i64 order[kMaxAxes];  // of their dimensions, outermost first; with `checked`, C order
   LabelRule rule;
   i64 rank;
   i64 shape[kMaxAxes];
@@ -97,10 +98,23 @@ template <class AnyArgs> DEVICE void write_header(const AnyArgs& a, double weigh
   *a.header = {Acc(denominator), Acc(1 / denominator), Acc(bad && a.reduced), 0};
 }
 
+// A position's number in C order.
+DEVICE i64 in_c_order(const CheckArgs& a, i64 number) {
+  i64 position = 0;
+#pragma unroll 1
+  for (i64 nth = a.rank - 1; nth >= 0; number /= a.shape[a.order[nth--]]) {
+    i64 term = number % a.shape[a.order[nth]];
+#pragma unroll 1
+    for (i64 inner = a.order[nth] + 1; inner < a.rank; ++inner) term *= a.shape[inner];
+    position += term;
+  }
+  return position;
+}
+
 DEVICE void conclude_check(const CheckArgs& a, const Census& census) {
   const bool bad = census.first_bad < a.positions.count;
   write_header(a, census.weight, bad);
-  if (bad) report_bad_label(a, u64(a.labels[locate(a.positions, census.first_bad).of[0]]), census.first_bad, a.rule.classes);
+  if (bad) report_bad_label(a, u64(a.labels[locate(a.positions, census.first_bad).of[0]]), in_c_order(a, census.first_bad), a.rule.classes);
 }
 
 // What a run of N labels adds to a census, and their classes.

@@ -200,3 +200,10 @@ def test_bad_input(backend, shapes, dtype, options, error, message):
     args = torch.zeros(shapes[0]), torch.zeros(shapes[1], dtype=dtype)
     with pytest.raises(error, match=message):
         backend.call(cl.dice_cross_entropy, *args, **options)
+
+
+def test_a_bad_value_of_a_channels_last_target_is_named(backend):
+    logits, target = torch.zeros(2, 3, 40, 5), torch.zeros(2, 3, 40, 5, dtype=torch.uint8)
+    target[1, 2, 17, 3] = 9
+    with pytest.raises(IndexError, match=r"target\[1, 2, 17, 3\] is 9"):
+        backend.call(cl.dice_loss, logits, channels_last(target), activation="sigmoid")

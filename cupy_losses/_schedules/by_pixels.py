@@ -32,12 +32,10 @@ def _bucket(classes: int, split: int) -> int:
 def _choose_half_pixels(layout: Layout, limits: DeviceLimits) -> Schedule | None:
     """For one array of a half type, whose loads must be wide to keep enough bytes in flight."""
     split = power_of_two(ceil_div(layout.classes, 24 if layout.classes <= 24 else 20))
-    if 32 * split > min(256, limits.max_threads_per_block):
+    threads = max(min(128, limits.max_threads_per_block), 32 * split)
+    if threads > min(256, limits.max_threads_per_block):
         return None
-    held, threads = (
-        _bucket(layout.classes, split),
-        min(max(128, 32 * split), limits.max_threads_per_block),
-    )
+    held = _bucket(layout.classes, split)
     registers = 64 if held <= 4 else 80 if held <= 8 else 128 if 14 < held <= 20 else 96
     return pixels(layout, limits, threads, split, held, 4 if held <= 20 else 2, registers)
 
@@ -61,10 +59,11 @@ def choose_pixels(layout: Layout, limits: DeviceLimits) -> Schedule:
     registers = 128
     if layout.accumulator_bytes == 4 and held <= (4 if layout.heavy else 6):
         registers = 80
-    if not layout.heavy and packed * (held * layout.element_bytes + 32) <= (
-        176 if packed < 4 else 160
-    ):
+    held_bytes = packed * (held * layout.element_bytes + 32)
+    if not layout.heavy and held_bytes <= (176 if packed < 4 else 160):
         registers = 96 if held > 20 and split == 1 else 64
+    if layout.is_costly and layout.accumulator_bytes == 8 and layout.classes <= 12:
+        packed, registers = 1, 64
     threads = min(max(128, 32 * split), limits.max_threads_per_block)
     return pixels(layout, limits, threads, split, held, packed, registers)
 
@@ -101,19 +100,19 @@ def pixels(
         )
         for operand in layout.reads + layout.writes
     )
-    resident, single = resident_blocks(limits, threads, registers), threads
+    whole = single = threads, resident_blocks(limits, threads, registers)
     # Single pixels take larger blocks, so that fewer sectors of the gradient are written in parts.
+    larger = 2 * threads, resident_blocks(limits, 2 * threads, registers if layout.heavy else 64)
     if (
         packed > 1
         and split * held > 12
-        and resident > 1
-        and 2 * threads <= limits.max_threads_per_block
+        and larger[0] <= limits.max_threads_per_block
+        and larger[1] > 1
     ):
-        single = 2 * threads
-    settings = {"kThreads": threads, "kResidentBlocks": resident, "kSingleThreads": single}
-    each = packed if is_packed else 1
-    if not is_packed:
-        threads, resident = single, resident * threads // single
+        single = larger
+    names = "kThreads", "kResidentBlocks", "kSingleThreads", "kSingleBlocks"
+    settings = dict(zip(names, whole + single, strict=True))
+    each, (threads, resident) = (packed, whole) if is_packed else (1, single)
     return Schedule(
         "pixels",
         {**settings, **_shares(layout.classes, split, held), "kPacked": packed},

@@ -1,4 +1,4 @@
-"""The shapes of the row schedule, rows.cuh."""
+"""The shapes of the row schedule, rows.cuh, and of its tiles, row_tiles.cuh."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from .layout import (
     resident_blocks,
     shared_room,
 )
+
+_TILE_BYTES = 24576
 
 
 def _rows_are_aligned(layout: Layout) -> bool:
@@ -36,6 +38,10 @@ def choose_rows(layout: Layout, limits: DeviceLimits) -> Schedule:
 
     if layout.is_costly and (small := _choose_costly_rows(layout, limits)):
         return small
+    if layout.accumulator_bytes == 8 and len(layout.reads) == 1 and pieces <= 32 * 6:
+        # Each lane repeats the row's logarithm and division, which cost more than part sectors do.
+        group, threads = power_of_two(ceil_div(pieces, 6)), min(128, most_threads)
+        return rows(layout, limits, threads, group, max(ceil_div(pieces, group), 1), registers)
     if small := _choose_short_rows(layout, limits, held, registers):
         return small
 
@@ -67,31 +73,32 @@ def _choose_short_rows(
     # Neighbouring lanes fill a 32-byte sector at least, and a whole line if there is work. Several
     # arrays of a half type need more registers to unpack, and so get more lanes.
     each = 2 if are_several and piece_width(layout) == 8 else 4
-    group = max(group, min(power_of_two(ceil_div(pieces, each)), 8), 2)
-    group = max(group, 4 if pieces > 4 else 1)
+    group = max(group, min(power_of_two(ceil_div(pieces, each)), 8), 4 if pieces >= 8 else 2)
     is_plain = not are_several and _rows_are_aligned(layout)
     if layout.classes <= piece_width(layout) * (1 + is_plain):  # lanes would only repeat the work
         group = 1
     held = ceil_div(pieces, group)
-    if not are_several:  # fewer variants to compile
+    if not are_several and held > 4:  # fewer variants to compile
         held = power_of_two(held)
-    threads = min(128, limits.max_threads_per_block)
-    schedule = rows(
-        layout, limits, threads, group, held, 80 if is_roomy and held > 3 else registers
-    )
+    if is_roomy and held > 3:
+        registers = 80
+    schedule = rows(layout, limits, min(128, limits.max_threads_per_block), group, held, registers)
     return schedule._replace(waves=8 if is_plain and group <= 4 else 0)
 
 
 def _choose_costly_rows(layout: Layout, limits: DeviceLimits) -> Schedule | None:
-    """Up to 16 pieces for each thread, which pay for its share of the merging, even if some must be
+    """Up to 24 pieces for each thread, which pay for its share of the merging, even if some must be
     read again from L2. Small blocks overlap their arithmetic with each other's loads."""
-    group = power_of_two(ceil_div(layout.classes // piece_width(layout), 16))
+    pieces, is_single = layout.classes // piece_width(layout), len(layout.reads) == 1
+    group = max(power_of_two(ceil_div(pieces, 24)), 32)
     threads = min(128 if group == 32 else group, 256, limits.max_threads_per_block)
-    if group < 32 or (group > threads and limits.max_cluster < 8):
+    if pieces <= 256 or (group > threads and limits.max_cluster < 8):
         return None
     held, registers = (2, 64) if layout.heavy else (4, 64)
-    if layout.heavy and layout.accumulator_bytes == 4 and _rows_are_aligned(layout):
+    if layout.heavy and (is_single or layout.accumulator_bytes == 4) and _rows_are_aligned(layout):
         held, registers = 4, 80
+    elif layout.accumulator_bytes == 8 and not is_single:
+        registers = 96
     return rows(layout, limits, threads, min(group, 8 * threads), held, registers)
 
 
@@ -101,21 +108,10 @@ def choose_row_tiles(layout: Layout, limits: DeviceLimits) -> Schedule | None:
     is_short = 0 < row_bytes <= min(1024, limits.shared_per_block // 192)
     if not (is_short and layout.classes * layout.reads[0].itemsize % 32 and has_no_gaps(layout)):
         return None
-    threads = min(
-        128 if row_bytes <= 192 else 64 if row_bytes <= 384 else 32, limits.max_threads_per_block
-    )
-    registers = 80 if layout.accumulator_bytes == 4 else 128
-    return row_tiles(layout, limits, threads, 24576, 32 // layout.accumulator_bytes, registers)
-
-
-def row_tiles(
-    layout: Layout, limits: DeviceLimits, threads: int, tile_bytes: int, run: int, registers: int
-) -> Schedule:
-    row_bytes, plain = (
-        layout.classes * layout.element_bytes,
-        rows(layout, limits, threads, 1, 1, registers),
-    )
-    count = threads * min(max(tile_bytes // (threads * row_bytes), 1), 8)
+    threads = 128 if row_bytes <= 192 else 64 if row_bytes <= 384 else 32
+    threads, run = min(threads, limits.max_threads_per_block), 32 // layout.accumulator_bytes
+    count = threads * min(max(_TILE_BYTES // (threads * row_bytes), 1), 8)
+    plain = rows(layout, limits, threads, 1, 1, 80 if layout.accumulator_bytes == 4 else 128)
     return plain._replace(
         name="tiles",
         settings=plain.settings | {"kRun": run, "kTail": layout.classes % run},
