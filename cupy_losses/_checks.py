@@ -88,6 +88,19 @@ def require_integers(name: str, spec: Spec) -> None:
     require_dtype(name, spec, INTEGERS, "integer labels")
 
 
+def require_type_of(input: Spec, others: Mapping[str, Spec | None]) -> None:
+    for name, spec in others.items():
+        if spec is not None:
+            require_dtype(name, spec, (input.dtype,), f"{input.dtype}, like input")
+
+
+def require_lengths(lengths: Spec | None, shape: tuple[int, ...]) -> None:
+    if lengths is not None:
+        require_dtype("lengths", lengths, INTEGERS, "integers")
+        if lengths.shape != shape:
+            raise ValueError(f"lengths must have shape {shape}, but has {lengths.shape}")
+
+
 def accumulator(*specs: Spec) -> str:
     """The type that sums are kept in, which is also that of a loss."""
     return "float64" if any(spec.dtype == "float64" for spec in specs) else "float32"

@@ -154,9 +154,8 @@ def _launches(
     }
     each = []
     for entry, blocks in (("clear_counters", ceil_div(2 * groups + 1, threads)), (name, tasks)):
-        kernel = device.kernel(program, entry)
         blocks = min(blocks, wave, limits.max_grid[0])
-        each.append(kernel.launcher(kernel.arguments.bind(fixed, _PER_CALL), blocks, threads))
+        each.append(device.launcher(program, entry, fixed, _PER_CALL, blocks, threads))
     sums_bytes = (1 + 3 * tile.channels) * ITEMSIZE[acc] if parts > 1 else 0
     return _Launches(each, *offsets_of(16 * (groups + 1), tasks * summing[1] * sums_bytes)[1:])
 

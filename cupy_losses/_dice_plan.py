@@ -169,11 +169,8 @@ class DicePlan:
         }
         threads = block_for(device, groups * classes)
         blocks = min(groups * classes // threads + 1, limits.max_grid[0])
-        kernels = (device.kernel(program, name) for name in ("dice_result", "dice_slopes"))
-        self._result, self._slopes = (
-            kernel.launcher(kernel.arguments.bind(fixed, _TOTALS), grid, threads)
-            for kernel, grid in zip(kernels, (1, blocks), strict=True)
-        )
+        self._result = device.launcher(program, "dice_result", fixed, _TOTALS, 1, threads)
+        self._slopes = device.launcher(program, "dice_slopes", fixed, _TOTALS, blocks, threads)
         self._new_slopes = site.allocator(dense((end - self._saved_slopes,), "uint8"))
         self._is_empty = not count(input.shape)
 

@@ -42,7 +42,5 @@ class Grid:
 def total_launcher(device: Device, program: Program, parts: int, divisor: float = 1.0) -> Launch:
     """Sums a double from each block. Takes those, a denominator that replaces `divisor` (or 0), and
     where the loss goes."""
-    kernel = device.kernel(program, "total_loss")
-    fixed = {"parts": parts, "divisor": divisor}
-    packer = kernel.arguments.bind(fixed, ("sums", "denominator", "loss"))
-    return kernel.launcher(packer, 1, block_for(device, parts))
+    fixed, per_call = {"parts": parts, "divisor": divisor}, ("sums", "denominator", "loss")
+    return device.launcher(program, "total_loss", fixed, per_call, 1, block_for(device, parts))

@@ -103,8 +103,7 @@ class InfoNcePlan(TwoPassPlan):
         )
 
         def launcher(name: str, blocks: int, threads: int) -> Launch:
-            kernel = device.kernel(program, name)
-            return kernel.launcher(kernel.arguments.bind(fixed, _PER_CALL), blocks, threads)
+            return device.launcher(program, name, fixed, _PER_CALL, blocks, threads)
 
         self._count_up = launcher("count_up", min(rows // threads + 1, most_blocks), threads)
         self._take_mean = launcher("take_mean", 1, block_for(device, rows))

@@ -84,23 +84,22 @@ class LabelCheck:
         if total > threads * _LABELS_PER_THREAD:
             most = min(2 * device.limits.multiprocessors, device.limits.max_grid[0])
             parts = min(ceil_div(total, threads * 4), most)
-        kernel = device.kernel(program, "check_labels")
-        packer = kernel.arguments.bind(
-            {
-                **label_fields(program, labels, rule, argument, order),
-                "order": order,
-                "weight_stride": weight_stride,
-                "reduced": reduced,
-                "divide_by_weight": divide_by_weight,
-                "steps": labels.shape[-1] if shifts else 0,
-                "parts": parts,
-            },
-            _CHECK_FIELDS,
-        )
-        self._launches = [kernel.launcher(packer, parts, threads)]
+        fixed = label_fields(program, labels, rule, argument, order) | {
+            "order": order,
+            "weight_stride": weight_stride,
+            "reduced": reduced,
+            "divide_by_weight": divide_by_weight,
+            "steps": labels.shape[-1] if shifts else 0,
+            "parts": parts,
+        }
+        self._launches = [
+            device.launcher(program, "check_labels", fixed, _CHECK_FIELDS, parts, threads)
+        ]
         if parts > 1:
-            merge = device.kernel(program, "merge_checks")
-            self._launches.append(merge.launcher(packer, 1, block_for(device, parts)))
+            merge = 1, block_for(device, parts)
+            self._launches.append(
+                device.launcher(program, "merge_checks", fixed, _CHECK_FIELDS, *merge)
+            )
         self.scratch_bytes = parts * _CENSUS_BYTES
 
     def start(

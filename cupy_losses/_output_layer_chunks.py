@@ -57,15 +57,15 @@ class Layer(NamedTuple):
         """The launch of a kernel that takes `MoveArgs`, for about so many slots."""
         input, device = self.specs[0], self.site.device
         assert input is not None
-        limits, kernel = device.limits, device.kernel(self.program, name)
         lanes = min(power_of_two(length * ITEMSIZE[input.dtype] // 32), 1024)
         fixed = {"length": length, "stride": stride, "pitch": _pitch(length)}
         fixed["lane_bits"] = lanes.bit_length() - 1
         rows = encode(axes_of(input.shape, range(len(input.shape) - 1), [input]))
-        packer = kernel.arguments.bind({"positions": rows, **fixed}, _MOVE_FIELDS)
-        threads = min(256, limits.max_threads_per_block)
-        blocks = min(ceil_div(slots * lanes, threads), limits.max_grid[0])
-        return kernel.launcher(packer, max(blocks, 1), threads)
+        threads = min(256, device.limits.max_threads_per_block)
+        blocks = min(ceil_div(slots * lanes, threads), device.limits.max_grid[0])
+        return device.launcher(
+            self.program, name, {"positions": rows, **fixed}, _MOVE_FIELDS, max(blocks, 1), threads
+        )
 
 
 class Chunk:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -95,10 +95,7 @@ class OutputLayerPlan:
             deferred=settings.check == "deferred",
         )
 
-        def launcher(name: str, fixed: Any, fields: Sequence[str], *shape: int) -> Launch:
-            kernel = device.kernel(program, name)
-            return kernel.launcher(kernel.arguments.bind(fixed, fields), *shape)
-
+        launcher = partial(device.launcher, program)
         fixed = {"positions": label_fields(program, target, rule, "target")["positions"]}
         fixed |= {"rule": rule, "weight_stride": weight_stride}
         fixed |= {"reduced": reduced, "z_loss": settings.z_loss}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from . import _checks
 from .interop.op import Options, Outputs, Specs
-from .interop.spec import INTEGERS, ITEMSIZE, Spec, count, dense, offsets_of
+from .interop.spec import ITEMSIZE, Spec, count, dense, offsets_of
 
 CELLS = ("lstm", "gru", "tanh", "relu")  # `Cell` in cells.cuh
 KINDS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
@@ -134,8 +134,7 @@ def describe(specs: Specs, options: Options) -> Outputs:
         )
 
     def require(name: str, spec: Spec | None, *shape: int) -> None:
-        if spec is not None:
-            _checks.require_dtype(name, spec, (input.dtype,), f"{input.dtype}, like input")
+        _checks.require_type_of(input, {name: spec})
         if spec is not None and spec.shape != shape:
             raise ValueError(
                 f"{name} must have shape {shape}, for {layer.hidden} units and an input of shape "
@@ -149,10 +148,7 @@ def describe(specs: Specs, options: Options) -> Outputs:
     state = dense((layer.directions, layer.batch, layer.hidden), input.dtype)
     require("hx", h_0, *state.shape)
     require("hx", c_0, *state.shape)
-    if lengths is not None:
-        _checks.require_dtype("lengths", lengths, INTEGERS, "integers")
-        if lengths.shape != (layer.batch,):
-            raise ValueError(f"lengths must have shape {(layer.batch,)}, but has {lengths.shape}")
+    _checks.require_lengths(lengths, (layer.batch,))
     return Outputs(
         dense((*input.shape[:-1], layer.directions * layer.hidden), input.dtype),
         saved_of(layer).end,

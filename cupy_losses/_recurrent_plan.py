@@ -119,11 +119,11 @@ class RecurrentPlan(TwoPassPlan):
         )
 
     def _stager(self, name: str, weight_rows: int, input_rows: int) -> Launch:
-        kernel, limits = self._site.device.kernel(self._program, name), self._site.device.limits
+        device, limits = self._site.device, self._site.device.limits
         threads = min(256, limits.max_threads_per_block)
         blocks = min(ceil_div(32 * (weight_rows + input_rows) + 1, threads), limits.max_grid[0])
         fixed = self._staging if weight_rows else {**self._staging, "directions": 0, "batch": 0}
-        return kernel.launcher(kernel.arguments.bind(fixed, _STAGING), blocks, threads)
+        return device.launcher(self._program, name, fixed, _STAGING, blocks, threads)
 
     def forward(self, call: Forward) -> list[Array]:
         stream = call.stream

@@ -10,6 +10,7 @@ from ._schedules import ceil_div, power_of_two
 from .interop.op import Array
 from .interop.site import Site
 from .interop.spec import FLOATS, ITEMSIZE, Spec, broadcast_to, count, dense, memory_order
+from .kernels_cu.arguments import Value
 from .kernels_cu.device import Launch, Stream
 from .kernels_cu.sources import Program
 
@@ -65,14 +66,12 @@ class Sum:
         self, name: str, results: list[Axis], terms: list[Axis], width: int, parts: int
     ) -> Launch:
         device = self._site.device
-        kernel = device.kernel(self._program, name)
         lanes, inner = self._lanes(results, terms, width)
-        fixed = {"results": encode(results), "terms": encode(terms)}
-        packer = kernel.arguments.bind(
-            {**fixed, "lanes": lanes, "lanes_are_inner": inner, "parts": parts}, ("from", "to")
-        )
+        fixed: dict[str, Value] = {"results": encode(results), "terms": encode(terms)}
+        fixed |= {"lanes": lanes, "lanes_are_inner": inner, "parts": parts}
         blocks = max(ceil_div(positions_in(results) // width, lanes), 1) * parts
-        return kernel.launcher(packer, min(blocks, device.limits.max_grid[0]), self._threads)
+        blocks = min(blocks, device.limits.max_grid[0])
+        return device.launcher(self._program, name, fixed, ("from", "to"), blocks, self._threads)
 
     def __call__(self, stream: Stream, source: int, result: int) -> list[Array]:
         """Takes addresses, and returns the arrays that it made."""

@@ -106,8 +106,7 @@ class _Plan:
         blocks = min(positions // (16 * threads) + 1, most)
 
         def launcher(name: str, blocks: int) -> Launch:
-            kernel = device.kernel(program, name)
-            return kernel.launcher(kernel.arguments.bind(fixed, _PER_CALL), blocks, threads)
+            return device.launcher(program, name, fixed, _PER_CALL, blocks, threads)
 
         self._start = launcher("start_selection", 1)
         self._count, self._sum = launcher("count_digit", blocks), launcher("sum_selected", blocks)

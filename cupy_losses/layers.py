@@ -40,9 +40,7 @@ def _describe(specs: Specs, options: Options) -> Outputs:
     assert input is not None
     assert weight is not None
     _checks.require_float("input", input)
-    for name, spec in (("weight", weight), ("bias", bias)):
-        if spec is not None:
-            _checks.require_dtype(name, spec, (input.dtype,), f"{input.dtype}, like input")
+    _checks.require_type_of(input, {"weight": weight, "bias": bias})
     if not 1 <= len(input.shape) <= MAX_AXES:
         raise ValueError(f"input must have 1 to {MAX_AXES} dimensions, but has {len(input.shape)}")
     if len(weight.shape) not in (1, 2) or weight.shape[-1] != input.shape[-1]:
@@ -59,11 +57,11 @@ def _describe(specs: Specs, options: Options) -> Outputs:
 def _bias_launcher(device: Device, bias: Spec, rows: int, columns: int) -> Launch:
     width = gcd(columns, 16 // ITEMSIZE[bias.dtype])
     settings = (("Real", bias.dtype), ("Acc", _checks.accumulator(bias)), ("kWidth", width))
-    kernel = device.kernel(Program("add_bias.cu", settings), "add_bias")
+    program = Program("add_bias.cu", settings)
     fixed = {"rows": rows, "packs": columns // width, "bias_stride": sum(bias.strides)}
     threads = min(256, device.limits.max_threads_per_block)
     blocks = min(ceil_div(ceil_div(rows, 4) * fixed["packs"], threads), device.limits.max_grid[0])
-    return kernel.launcher(kernel.arguments.bind(fixed, ("matrix", "bias")), blocks, threads)
+    return device.launcher(program, "add_bias", fixed, ("matrix", "bias"), blocks, threads)
 
 
 class _LinearPlan(TwoPassPlan):

@@ -10,18 +10,9 @@ from ._labels import LengthCheck
 from ._positions import MAX_AXES, axes_of, encode
 from ._schedules import ceil_div
 from .interop.dispatch import run
-from .interop.op import (
-    Array,
-    Backward,
-    Forward,
-    Op,
-    Options,
-    Outputs,
-    Specs,
-    TwoPassPlan,
-)
+from .interop.op import Array, Backward, Forward, Op, Options, Outputs, Specs, TwoPassPlan
 from .interop.site import Site
-from .interop.spec import INTEGERS, ITEMSIZE, NUMERIC, count, dense
+from .interop.spec import ITEMSIZE, NUMERIC, count, dense
 from .kernels_cu.sources import Program
 
 MAX_CANDIDATES = 2**24
@@ -79,12 +70,7 @@ def _describe(specs: Specs, options: Options) -> Outputs:
             f"relevant must mark each candidate, with the shape {scores.shape} of scores, but has "
             f"{relevant.shape}"
         )
-    if lengths is not None:
-        _checks.require_dtype("lengths", lengths, INTEGERS, "integers")
-        if lengths.shape != scores.shape[:-1]:
-            raise ValueError(
-                f"lengths must have shape {scores.shape[:-1]}, but has {lengths.shape}"
-            )
+    _checks.require_lengths(lengths, scores.shape[:-1])
     return Outputs(dense((3,), _checks.accumulator(scores)), 0, (None, None, None))
 
 

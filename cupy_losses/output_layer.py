@@ -74,9 +74,7 @@ def _describe(specs: Specs, options: Options) -> Outputs:
     assert matrix is not None
     assert target is not None
     _checks.require_float("input", input)
-    for name, spec in (("linear_weight", matrix), ("linear_bias", bias)):
-        if spec is not None:
-            _checks.require_dtype(name, spec, (input.dtype,), f"{input.dtype}, like input")
+    _checks.require_type_of(input, {"linear_weight": matrix, "linear_bias": bias})
     _checks.require_integers("target", target)
     shape = input.shape
     if not 1 <= len(shape) <= MAX_AXES or count(shape[:-1]) > MAX_ROWS or shape[-1] > MAX_FEATURES:

@@ -12,17 +12,7 @@ from ._groups import group_of, world
 from ._labels import checked_bytes, label_fields, label_rule, mailbox_for
 from .classification import CROSS_ENTROPY, checked_normalizer
 from .interop.dispatch import operation
-from .interop.op import (
-    Array,
-    Backward,
-    Call,
-    Forward,
-    Op,
-    Options,
-    Outputs,
-    Specs,
-    TwoPassPlan,
-)
+from .interop.op import Array, Backward, Call, Forward, Op, Options, Outputs, Specs, TwoPassPlan
 from .interop.site import Site
 from .interop.spec import ITEMSIZE, Spec, count, offsets_of
 from .kernels_cu.device import Launch
@@ -102,11 +92,10 @@ class _Plan(TwoPassPlan):
         program, self._checked = main.program, _checked_offset(shard)
         # A shard's statistics are never reduced, and backward ignores the flag.
         self._grid = main.grid(saves_totals=True, reduced=False)
-        finish = device.kernel(program, "finish_rows")
         threads = min(256, device.limits.max_threads_per_block)
         blocks = min(rows // threads + 1, device.limits.multiprocessors, device.limits.max_grid[0])
-        packer = finish.arguments.bind(main.fields | {"saves_totals": True}, PER_CALL)
-        self._finish = finish.launcher(packer, blocks, threads)
+        fields = main.fields | {"saves_totals": True}
+        self._finish = device.launcher(program, "finish_rows", fields, PER_CALL, blocks, threads)
 
         parts = blocks if rows > 16 * block_for(device, rows) else 1
         rule = label_rule(target, classes, settings.ignore_index)
@@ -120,8 +109,7 @@ class _Plan(TwoPassPlan):
         }
 
         def launcher(name: str, *shape: int) -> Launch:
-            kernel = device.kernel(program, name)
-            return kernel.launcher(kernel.arguments.bind(fields, _OFFER_FIELDS), *shape)
+            return device.launcher(program, name, fields, _OFFER_FIELDS, *shape)
 
         self._offer = [launcher("make_offer", parts, block_for(device, rows // 4))]
         self._offer += [launcher("join_offer", 1, 32)] if parts > 1 else []

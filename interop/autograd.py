@@ -38,6 +38,16 @@ def one_or_several(arrays: Sequence[Array]) -> Array:
     return arrays[0] if len(arrays) == 1 else tuple(arrays)
 
 
+def checked_upstream(runner: Runner, upstreams: Sequence[Array]) -> tuple[Array, Any]:
+    """`Runner.adopt_upstream`, in less time since autograd has checked shape, type and device."""
+    if runner.several:
+        return runner.adopt_upstream(upstreams)
+    upstream, strides = upstreams[0], runner.outputs.result.strides
+    if upstream.stride() == strides and not upstream.is_neg() and upstream.data_ptr():
+        return upstream, 1 if strides else 0
+    return runner.adopt_upstream(upstream)
+
+
 @cache
 def wanted_inputs(needs_grad: tuple[bool, ...]) -> tuple[int, ...]:
     return tuple(index for index, needed in enumerate(needs_grad) if needed)
@@ -108,10 +118,7 @@ class _Eager(torch.autograd.Function):
             stays = stays and tensors[index].data_ptr() == addresses[index]
         is_recorded = is_grad_enabled() or _transforms_are_active()
         if stays and not is_recorded:
-            upstream: Any = upstreams if runner.several else upstreams[0]
-            stride = 0  # autograd has checked the shape, the type and the device
-            if not runner.is_scalar or upstream.is_neg() or not upstream.data_ptr():
-                upstream, stride = runner.adopt_upstream(upstream)
+            upstream, stride = checked_upstream(runner, upstreams)
             return None, *runner.backward(
                 tensors, addresses, state, upstream, stride, wanted, pending
             )

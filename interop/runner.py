@@ -46,7 +46,6 @@ class Runner:
         self.arrays = [i for i, spec in enumerate(specs) if spec and spec is not NUMBER]
         self.has_numbers = NUMBER in specs
         self.several = bool(outputs.more)
-        self.is_scalar = not outputs.result.shape and not self.several
         self.differentiable = frozenset(i for i, spec in enumerate(outputs.gradients) if spec)
         self._one_pass = frozenset(() if overwrites else plan.one_pass)
         self.guess = guess_for(device, (op, plan.guess_key)) if self._one_pass else None

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .arguments import Arguments, Packer
+from .arguments import Arguments, Packer, Value
 from .limits import DeviceLimits, Extent, KernelLimits, validate_launch
 from .sources import CompileError, Program, source_of
 
@@ -32,7 +32,7 @@ class Kernel(NamedTuple):
     def launcher(self, packer: Packer, blocks: int, threads: int, shared: int = 0) -> Launch:
         """Validates a launch once, and returns the function that repeats it."""
         validate_launch(self.name, (blocks,), (threads,), shared, self.device.limits, self.limits)
-        return self.device.launcher(self.function, packer, blocks, threads, shared)
+        return self.device.repeater(self.function, packer, blocks, threads, shared)
 
 
 class Event(NamedTuple):
@@ -72,8 +72,23 @@ class Device(ABC):
         share a run of the compiler. A user's `name` may be an expression, like `scale<float>`."""
 
     def launcher(
+        self,
+        program: Program,
+        name: str,
+        fixed: Mapping[str, Value],
+        per_call: Sequence[str],
+        blocks: int,
+        threads: int,
+    ) -> Launch:
+        """For a kernel that is launched in one way only, without dynamic shared memory."""
+        kernel = self.kernel(program, name)
+        return kernel.launcher(kernel.arguments.bind(fixed, per_call), blocks, threads)
+
+    def repeater(
         self, function: Function, packer: Packer, blocks: int, threads: int, shared: int
     ) -> Launch:
+        """Of a launch that has been validated."""
+
         def launch(stream: Stream, *values: float) -> None:
             arguments = np.void(packer.head + packer.pack(*values))
             function((blocks,), (threads,), (arguments,), shared, self.wrap_stream(stream))

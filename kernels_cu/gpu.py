@@ -72,11 +72,11 @@ class Gpu(Device):
             raw.max_dynamic_shared_size_bytes = self.limits.shared_per_block - limits.static_shared
             return function, limits
 
-    def launcher(
+    def repeater(
         self, function: Function, packer: Packer, blocks: int, threads: int, shared: int
     ) -> Launch:
         """Straight to the driver, which takes a twelfth off a small training step."""
-        by_cupy = super().launcher(function, packer, blocks, threads, shared)
+        by_cupy = super().repeater(function, packer, blocks, threads, shared)
         (head, pack), handle, start = packer, _handle(function), _driver().cuLaunchKernelEx
         config = partial(_LAUNCH_CONFIG.pack, blocks, 1, 1, threads, 1, 1, shared)
         pointer, byref = ctypes.c_char_p, ctypes.byref

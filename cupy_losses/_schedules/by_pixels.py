@@ -93,7 +93,7 @@ def pixels(
     registers: int,
 ) -> Schedule:
     *outer, inner = layout.axes
-    is_packed = (layout.is_in_order and inner.size % packed == 0) and all(
+    is_packed = (packed > 1 and layout.is_in_order and inner.size % packed == 0) and all(
         inner.strides[operand.slot] == 1
         and is_aligned(
             operand, packed, [operand.class_stride, *(axis.strides[operand.slot] for axis in outer)]

@@ -105,12 +105,13 @@ def _choose_costly_rows(layout: Layout, limits: DeviceLimits) -> Schedule | None
 def choose_row_tiles(layout: Layout, limits: DeviceLimits) -> Schedule | None:
     """For short rows without gaps, unless they would meet in the banks of shared memory."""
     row_bytes = layout.classes * layout.element_bytes
-    is_short = 0 < row_bytes <= min(1024, limits.shared_per_block // 192)
+    room = limits.shared_per_block // 2
+    is_short = 0 < row_bytes <= min(1024, room // 96)
     if not (is_short and layout.classes * layout.reads[0].itemsize % 32 and has_no_gaps(layout)):
         return None
     threads = 128 if row_bytes <= 192 else 64 if row_bytes <= 384 else 32
     threads, run = min(threads, limits.max_threads_per_block), 32 // layout.accumulator_bytes
-    count = threads * min(max(_TILE_BYTES // (threads * row_bytes), 1), 8)
+    count = threads * min(max(min(_TILE_BYTES, room) // (threads * row_bytes), 1), 8)
     plain = rows(layout, limits, threads, 1, 1, 80 if layout.accumulator_bytes == 4 else 128)
     return plain._replace(
         name="tiles",
