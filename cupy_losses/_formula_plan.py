@@ -38,16 +38,36 @@ def formula_op(name: str, formula: Formula) -> Op:
     )
 
 
-def _kind(spec: Spec | None, full: Spec, is_row: bool) -> str:
+def _kind(
+    formula: Formula,
+    index: int,
+    spec: Spec | None,
+    full: Spec,
+    axes: list[Axis],
+    schedule: Schedule,
+) -> str:
     """`Kind` in formula.cuh."""
     if spec is None or spec is NUMBER:
         return "kAbsent" if spec is None else "kNumber"
-    if is_row:
-        return "kStrided"
-    spread = broadcast_to(spec, full.shape)
-    if spec.shape and not spec.misalignment and is_laid_out_like(spread, full):
+    if formula.has_rows:
+        return (
+            "kStrided" if formula.variables[index] in formula.inputs + formula.labels else "kSingle"
+        )
+    if (
+        spec.shape
+        and not spec.misalignment
+        and is_laid_out_like(broadcast_to(spec, full.shape), full)
+    ):
         return "kFlat"
-    return "kSingle" if count(spec.shape) == 1 else "kStrided"
+    if count(spec.shape) == 1:
+        return "kSingle"
+    width = schedule.settings["kWidth"]
+    *outer, inner = axes
+    if inner.strides[index] != 1 or (outer and inner.size % width):
+        return "kStrided"
+    operand = Operand(index, 1, ITEMSIZE[spec.dtype], spec.misalignment)
+    is_aligned = _schedules.is_aligned(operand, width, [axis.strides[index] for axis in outer])
+    return "kPacks" if is_aligned else "kRuns"
 
 
 def _pointwise(specs: Specs, shapes: Shapes, limits: DeviceLimits) -> tuple[list[Axis], Schedule]:
@@ -134,18 +154,7 @@ class FormulaPlan:
         self.one_pass: Collection[int] = list(direct) if self._reduced else []
         self.guess_key: Hashable = (options, tuple(spec and spec.dtype for spec in specs))
 
-        code = [f'#include "{formula.header}"']
         written = [direct[i].dtype if i in direct else accumulator for i in range(len(specs))]
-        along_rows = formula.inputs + formula.labels if formula.has_rows else ()
-        for index, spec in enumerate(specs):
-            kind = _kind(spec, full, formula.variables[index] in along_rows)
-            dtype = spec.dtype if spec and spec is not NUMBER else accumulator
-            traits = f"{kind}, {C_TYPES[dtype]}, {C_TYPES[written[index]]}"
-            has_gradient = int(outputs.gradients[index] is not None)
-            code.append(
-                f"template <> struct Variable<{index}> : Declared<{traits}, {has_gradient}> {{}};"
-            )
-
         positions = count(formula.positions(shape))
         if formula.has_rows:
             axes, schedule, fields = _rows(formula, specs, written, fulls, shapes, device.limits)
@@ -163,6 +172,16 @@ class FormulaPlan:
             axes, schedule = _pointwise(specs, shapes, device.limits)
             fields, more = {"column_stride": [], "candidates": [], "row_length": 0}, {}
         self.schedule = schedule
+
+        code = [f'#include "{formula.header}"']
+        for index, spec in enumerate(specs):
+            kind = _kind(formula, index, spec, full, axes, schedule)
+            dtype = spec.dtype if spec and spec is not NUMBER else accumulator
+            traits = f"{kind}, {C_TYPES[dtype]}, {C_TYPES[written[index]]}"
+            has_gradient = int(outputs.gradients[index] is not None)
+            code.append(
+                f"template <> struct Variable<{index}> : Declared<{traits}, {has_gradient}> {{}};"
+            )
         settings: dict[str, str | int] = {
             "Acc": accumulator,
             "Result": result,

@@ -17,6 +17,8 @@ enum Kind {
   kNumber,   // by value
   kSingle,   // as an array with one value for all positions
   kFlat,     // as an aligned array laid out like the result
+  kPacks,    // as an array in which each of the result's runs is contiguous and aligned
+  kRuns,     // or only contiguous
   kStrided,  // as any other array
 };
 

@@ -11,14 +11,15 @@ template <int k, int N> DEVICE auto load_run(const Args& a, i64 first, const Off
   using Loaded = Pack<typename Variable<k>::Type, N>;
   if constexpr (Variable<k>::kKind == kFlat) {
     return Loaded::load(input_of<k>(a) + first, true);
+  } else if constexpr (Variable<k>::kKind == kPacks) {
+    return Loaded::load(input_of<k>(a) + offsets.of[k], false);
+  } else if constexpr (Variable<k>::kKind == kRuns) {
+    return Loaded::load_unaligned(input_of<k>(a) + offsets.of[k]);
   } else {
     const Axis& inner = a.positions.axis[a.positions.rank - 1];
     const auto* from = input_of<k>(a) + offsets.of[k];
     const int left = int(smaller(inner.size - offsets.of[kVariables], i64(N)));
-    if (left == N) {
-      if (inner.stride[k] != 1) return Loaded::gather(from, inner.stride[k]);
-      return Loaded::is_aligned(from) ? Loaded::load(from, false) : Loaded::load_unaligned(from);
-    }
+    if (left == N) return inner.stride[k] == 1 ? Loaded::load_unaligned(from) : Loaded::gather(from, inner.stride[k]);
     // The run crosses the end of the innermost axis, and of a short one perhaps several times.
     typename Variable<k>::Type elements[N];
     if (inner.size >= N - 1) {

@@ -47,6 +47,7 @@ FORMULA_CASES = [
     FormulaCase("flat on a tiny device", POINTWISE, [(70001,)] * 2, (F32, F32), device=TINY),
     FormulaCase("mixed types", POINTWISE, [(301, 7)] * 2, (F16, F64)),
     FormulaCase("sliced and offset", POINTWISE, [(37, 29)] * 2, (F16, F32), (sliced, offset)),
+    FormulaCase("whole runs", POINTWISE, [(37, 24), (24,)], (F16, BF16), (sliced, contiguous)),
     FormulaCase("transposed", POINTWISE, [(37, 29)] * 2, (F32, F32), (transposed, stepped)),
     FormulaCase("summed down columns", POINTWISE, [(3001, 22), (22,)], (F32, F32)),
     FormulaCase("summed along rows", POINTWISE, [(3, 20001), (3, 1)], (F32, BF16)),
