@@ -298,3 +298,10 @@ def test_module_shares_torchs_state_dict():
     ours.load_state_dict(theirs.state_dict())
     assert torch.equal(ours.weight, theirs.weight)
     assert not nn.CrossEntropyLoss().state_dict()
+
+
+def test_float64_keeps_its_digits_over_the_whole_range_of_the_exponential(backend):
+    x = torch.linspace(-708, 0, 20001, dtype=torch.float64)
+    logits, labels = torch.stack([0 * x, x], 1), torch.zeros(len(x), dtype=torch.long)
+    losses = backend.call(cl.cross_entropy, logits, labels, reduction="none")
+    assert (losses / x.exp().log1p() - 1).abs().max() < 1e-15

@@ -200,11 +200,3 @@ def test_linear_module_is_torchs_under_autocast(torch_backend):
     for ours, theirs in zip(*found, strict=True):
         assert ours.dtype == theirs.dtype
         assert_close(ours, theirs.detach(), 1e-2)
-
-
-def test_float64_keeps_its_digits_over_the_whole_range_of_the_exponential(backend):
-    x = torch.linspace(-708, 0, 20001, dtype=torch.float64)
-    losses = backend.call(
-        cl.binary_cross_entropy_with_logits, x, torch.zeros_like(x), reduction="none"
-    )
-    assert (losses / x.exp().log1p() - 1).abs().max() < 1e-15
