@@ -6,12 +6,12 @@
 // first, because those are the likeliest to be still in L2.
 //
 // Rows may also run across planes, as the channels of (N, C, H, W) do. Then neighbouring lanes take
-// neighbouring rows, and a group has a thread in each of several warps.
+// neighbouring rows, and a group has threads in several warps or, if rows are few, in several blocks.
 //
 // From the plan it needs kThreads (a block), kGroup (threads per row), kHeld, kLooped (a thread may
 // own more than kHeld pieces), kAligned (every row is a whole number of aligned pieces), kEdges (a
-// thread's share of the elements outside whole pieces), kAcross, kExchangeBytes and kPieceBytes. The
-// mathematics, defined before this file is included, are:
+// thread's share of the elements outside whole pieces), kAcross, kRowsPerBlock, kExchangeBytes and
+// kPieceBytes. The mathematics, defined before this file is included, are:
 //   Args, Real (the first array's type), Acc, kReads (how many arrays are read)
 //   row_length(a), column_stride(a, operand), wants_gradient(a), has_totals(a)
 //   input_of<k>(a), operand k; gradient_of<k>(a), operand gradient_operand(k), null if not wanted
@@ -24,10 +24,9 @@
 #include "pack.cuh"
 
 constexpr int kWidth = 16 / sizeof(Real);
-constexpr int kCluster = kGroup > kThreads ? kGroup / kThreads : 1;
-constexpr int kRowsPerBlock = kGroup < kThreads ? kThreads / kGroup : 1;
+constexpr int kCluster = kGroup * kRowsPerBlock / kThreads;
 constexpr int kWarps = kThreads / 32;
-static_assert(kGroup <= 32 || kGroup >= kThreads, "a row wider than a warp takes whole blocks");
+static_assert(kAcross || kGroup <= 32 || kGroup >= kThreads, "a row wider than a warp takes whole blocks");
 static_assert((kAcross ? kThreads : 33) * sizeof(Stats) <= kExchangeBytes, "room for merge_group");
 
 using Wide = Piece<kWidth>;
@@ -123,9 +122,17 @@ template <class S> DEVICE void merge_group(const Args& a, S& stats) {
     of_thread[threadIdx.x] = stats;
     __syncthreads();  // every member's are in place
     stats = S::empty();
-#pragma unroll
-    for (int member = 0; member < kGroup; ++member) stats.merge(a, of_thread[member * kRowsPerBlock + threadIdx.x % kRowsPerBlock]);
+#pragma unroll 8
+    for (int member = 0; member < kGroup / kCluster; ++member) stats.merge(a, of_thread[member * kRowsPerBlock + threadIdx.x % kRowsPerBlock]);
     __syncthreads();  // and have been read before the next row's arrive
+    if constexpr (kCluster > 1) {
+      if (threadIdx.x < kRowsPerBlock) of_thread[threadIdx.x] = stats;
+      cluster_arrive(), cluster_wait();
+      stats = S::empty();
+#pragma unroll
+      for (int block = 0; block < kCluster; ++block) stats.merge(a, *cluster_peer(of_thread + threadIdx.x % kRowsPerBlock, block));
+      cluster_arrive();  // see below
+    }
     return;
   }
   stats.template merge_lanes<(kGroup < 32 ? kGroup : 32)>(a);
@@ -274,7 +281,8 @@ struct AsLocated {
 template <class Second = NoSecondSums, class Chooser = AsLocated>
 DEVICE void process_rows(const Args& a, Chooser choose = {}) {
   if (gradient_is_ready(a)) return;
-  const int member = kAcross ? threadIdx.x / kRowsPerBlock : (blockIdx.x % kCluster * kThreads + threadIdx.x) % kGroup;
+  const u32 in_cluster = blockIdx.x % kCluster * kThreads + threadIdx.x;
+  const int member = kAcross ? in_cluster / kRowsPerBlock : in_cluster % kGroup;
   const i64 step = i64(gridDim.x / kCluster) * kRowsPerBlock;
   double loss_sum = 0;
   const i64 start = in_order(a, blockIdx.x / kCluster, gridDim.x / kCluster) * kRowsPerBlock;
@@ -284,5 +292,7 @@ DEVICE void process_rows(const Args& a, Chooser choose = {}) {
     const bool exists = kRowsPerBlock == 1 || row < a.positions.count;
     process_row<Second>(a, choose(a, locate(a.positions, exists ? row : first), member, exists), member, exists, loss_sum);
   }
-  store_block_loss<kRowsPerBlock == 1>(a, loss_sum);
+  constexpr bool kInFirstWarp = kAcross && kRowsPerBlock <= 32;  // are the threads that have losses
+  if constexpr (kInFirstWarp) loss_sum = lanes_reduce<32>(loss_sum, Sum());
+  store_block_loss<kInFirstWarp || kRowsPerBlock == 1>(a, loss_sum);
 }

@@ -26,6 +26,11 @@ def _storage(tensor):
     return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
+def _forget_plans():
+    prepare._runner.cache_clear()
+    gpu(0).kernel.cache_clear()  # a kernel keeps the limit of shared memory that it was made under
+
+
 class Backend:
     def __init__(self, name, device):
         self.name, self.device = name, device
@@ -61,10 +66,12 @@ class Backend:
             with simulator.pose_as(limits):
                 yield
             return
-        prepare._runner.cache_clear()
         with mock.patch.object(gpu(0), "limits", limits):
-            yield
-        prepare._runner.cache_clear()
+            _forget_plans()
+            try:
+                yield
+            finally:
+                _forget_plans()
 
 
 class Torch(Backend):

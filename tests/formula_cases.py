@@ -77,5 +77,8 @@ FORMULA_CASES = [
     FormulaCase("KL of a cluster", KL, [(2, 100003)] * 2, (F32, BF16), (sliced, offset)),
     FormulaCase("JSD of a cluster", JSD, [(2, 128256)] * 2, (BF16, BF16), options={"beta": 0.2}),
     FormulaCase("JSD streamed", JSD, [(3, 60001)] * 2, (F32, F32), device=T4 | FEW_BLOCKS),
+    FormulaCase(
+        "JSD of few rows across", JSD, [(21, 20003)] * 2, (BF16, F32), [transposed] * 2, FEW_BLOCKS
+    ),
     FormulaCase("JSD across planes", JSD, [(41, 150)] * 2, (F32, F16), [transposed] * 2),
 ]

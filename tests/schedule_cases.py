@@ -75,6 +75,7 @@ CASES = [
     Case("rows of narrower probabilities", (3, 9001), F32, {"kLooped": True}, soft=BF16),
     Case("rows of aligned probabilities", (5, 512), F32, {"kAligned": True}, soft=F16),
     Case("rows across thin planes", (3, 1001, 2), F16, {"kAligned": False}, every_option=True),
+    Case("rows across few pixels", (11, 16390), BF16, {"kAcross": True, "cluster": 8}, transposed),
     Case("tiles", (3, 19, 20, 17), BF16, {"kSplit": 1}, channels_last),
     Case("tiles, offset", (1301, 3), F32, {"kSplit": 1}, offset, device=TINY),
     Case(

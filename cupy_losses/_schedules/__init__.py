@@ -52,6 +52,9 @@ def choose(layout: Layout, limits: DeviceLimits, has_rows: bool = True) -> Sched
         # In planes of two or three, a thread for each pixel would leave most of each sector unused.
         if has_rows and layout.classes >= 256 and abs(gradient.class_stride) <= 3:
             return choose_rows(layout, limits)
+        is_narrow = layout.positions * gradient.itemsize < 256  # the pixels of under 8 blocks
+        if has_rows and layout.classes >= 16384 and is_narrow:
+            return choose_rows_across(layout, limits)
         if has_rows and layout.classes >= 2048:
             return choose_deep_pixels(layout, limits)
         return choose_pixels(layout, limits)

@@ -140,10 +140,18 @@ def choose_rows_across(layout: Layout, limits: DeviceLimits) -> Schedule:
     pieces, threads = layout.classes // piece_width(layout), min(256, limits.max_threads_per_block)
     held = max(128 // (piece_width(layout) * len(layout.reads) * layout.accumulator_bytes), 1)
     registers = 80
-    if pieces >= 32 * held and layout.stats_bytes <= 16:  # long rows, of which there may be few
+    # Where long rows are too few to fill the device, the blocks of a cluster share 32 of them. If
+    # that is not enough, it takes fewer.
+    sharing = ceil_div(48 * limits.multiprocessors, max(layout.positions, 1))
+    if layout.classes >= 2048 and sharing > 1:
+        sharing = power_of_two(min(sharing, layout.classes // 1024))
+        cluster = min(sharing, limits.max_cluster)
+        at_once = max(32 * cluster // sharing, 4)
+        return rows(layout, limits, threads, threads // at_once * cluster, held, registers, at_once)
+    if pieces >= 32 * held and layout.stats_bytes <= 16:
         threads, registers = limits.max_threads_per_block, 64
     group = min(power_of_two(ceil_div(pieces, held)), threads // 32)
-    return rows(layout, limits, threads, group, held, registers, across=True)
+    return rows(layout, limits, threads, group, held, registers, threads // group)
 
 
 def rows(
@@ -153,8 +161,10 @@ def rows(
     group: int,
     held: int,
     registers: int,
-    across: bool = False,
+    across: int = 0,
 ) -> Schedule:
+    """`across` is how many rows a block takes, if they run across planes."""
+    at_once = across or max(threads // group, 1)
     exchange = (threads if across else 40) * layout.stats_bytes  # a multiple of 32 bytes
     resident = resident_blocks(limits, threads, registers)
     slots = ceil_div(layout.classes // piece_width(layout), group)
@@ -173,15 +183,16 @@ def rows(
             "kLooped": slots > held,
             "kAligned": aligned,
             "kEdges": 0 if aligned else ceil_div(edges, group),
-            "kAcross": across,
+            "kAcross": across > 0,
+            "kRowsPerBlock": at_once,
             "kExchangeBytes": exchange,
             "kPieceBytes": piece_bytes,
         },
         threads,
         resident,
-        positions_per_step=max(threads // group, 1),
+        positions_per_step=at_once,
         shared=exchange if across or group > 32 or on_chip else 0,
         stash=on_chip * slot_bytes,
         on_chip=on_chip,
-        cluster=max(group // threads, 1),
+        cluster=group * at_once // threads,
     )
