@@ -73,9 +73,8 @@ class OutputLayerPlan:
         self._reduced = reduced = settings.reduction != "none"
         self.one_pass: Collection[int] = _DIFFERENTIABLE if reduced else ()
         self._saved = saved_offsets(rows)[:-1]
-        self._size, self._label_size = (
-            ITEMSIZE[each] for each in (outputs.result.dtype, checked_type(classes))
-        )
+        self._size = ITEMSIZE[outputs.result.dtype]
+        self._label_size = ITEMSIZE[checked_type(classes)]
 
         variant = variant_of((input, target, weight, normalizer), classes, False, settings)
         needed = "Real", "Acc", "Label", "Checked", "Weight", "Normalizer", "kWeighted"
@@ -155,10 +154,8 @@ class OutputLayerPlan:
         to_input, to_weights, _, to_bias = sums[:4]
         header, _, rows, labels = (call.saved + offset for offset in self._saved)
         # Where nothing is kept, an ignored row writes the zeros.
-        used, is_direct = (
-            self._rows if kept is None else max(kept, 1),
-            self._is_plain and kept == self._rows,
-        )
+        used = self._rows if kept is None else max(kept, 1)
+        is_direct = self._is_plain and kept == self._rows
         sizes = chunk_sizes(used, self._rows, self._most[is_direct])
         largest = self._chunk(sizes[0], is_direct)
         made = [largest.new_memory[bool(to_input)]()]

@@ -29,8 +29,8 @@ def kl_div_with_logits(
         student: Logits of shape (*, C).
         teacher: Logits of the same shape, in any float type. They have a gradient too.
         temperature: Divides both.
-        mask: Shape (*). Rows where it is 0 or False are never read, and have zero loss and
-            gradient. Any other value multiplies the row's loss.
+        mask: Shape (*). Rows where it is 0 or False have zero loss and gradient, whatever they
+            hold. Any other value multiplies the row's loss.
         reduction: "none", "sum", or "mean", which divides by the rows or by the sum of `mask`.
 
     >>> import numpy as np, cupy_losses as cl

@@ -1,4 +1,4 @@
-// Cross-entropy for short rows that follow each other in C order without gaps, as in channels-last images.
+// Cross-entropy for short rows that follow each other in C order, as in channels-last images.
 //
 // Such rows straddle 16-byte boundaries. So a block copies a tile of `on_chip` whole rows to shared
 // memory in wide accesses, turns each row into its gradient there, and copies the tile out again.

@@ -1,4 +1,4 @@
-// The sigmoid focal loss, with its slopes worked out: dual numbers take twice the instructions.
+// The sigmoid focal loss, with its slopes worked out: dual numbers take 60% more instructions.
 #pragma once
 #include "formula.cuh"
 

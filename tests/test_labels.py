@@ -63,6 +63,11 @@ def test_the_first_bad_label_is_named(backend, shape):
         call(backend, transposed(labels), 19, ignore_index=255, reduction="none")
 
 
+@pytest.mark.parametrize("classes", [2**7, 2**7 + 1, 2**15, 2**15 + 1])
+def test_the_last_class_where_the_saved_labels_change_type(backend, classes):
+    check_cross_entropy(backend, torch.randn(3, classes), tensor([classes - 1, -100, 0]))
+
+
 def test_a_bad_label_of_one_dimensional_input(backend):
     with pytest.raises(IndexError, match="target is 3,"):
         backend.call(cl.cross_entropy, torch.zeros(3), tensor(3))

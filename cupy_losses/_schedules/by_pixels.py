@@ -103,12 +103,8 @@ def pixels(
     whole = single = threads, resident_blocks(limits, threads, registers)
     # Single pixels take larger blocks, so that fewer sectors of the gradient are written in parts.
     larger = 2 * threads, resident_blocks(limits, 2 * threads, registers if layout.heavy else 64)
-    if (
-        packed > 1
-        and split * held > 12
-        and larger[0] <= limits.max_threads_per_block
-        and larger[1] > 1
-    ):
+    fits = larger[0] <= limits.max_threads_per_block and larger[1] > 1
+    if fits and packed > 1 and split * held > 12:
         single = larger
     names = "kThreads", "kResidentBlocks", "kSingleThreads", "kSingleBlocks"
     settings = dict(zip(names, whole + single, strict=True))
