@@ -1,5 +1,6 @@
 // The part of the CUDA language that the kernels use, for a host compiler.
 #pragma once
+#define _GLIBCXX_BITS_SPECFUN_H  // leaves out functions that CUDA lacks, and a quarter of the compile time
 #include <math.h>
 #include <string.h>
 
@@ -10,7 +11,7 @@
 #define __global__
 #define __device__
 #define __constant__
-#define __forceinline__ inline __attribute__((always_inline))
+#define __forceinline__ inline
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define __cluster_dims__(...)
