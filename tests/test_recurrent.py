@@ -174,11 +174,12 @@ def test_dropout(backend, dtype):
 
 
 def test_batch_size_and_length_do_not_recompile(backend):
-    RecurrentCase("lstm").check(backend)
-    compiled = backend.kernel_device.kernel.cache_info().misses
-    args, _ = RecurrentCase("lstm", steps=9, batch=300).arguments()
-    cl.lstm(*each_tensor(backend.array, args))
-    assert backend.kernel_device.kernel.cache_info().misses == compiled
+    def compiled_after(case):
+        cl.lstm(*each_tensor(backend.array, case.arguments()[0]))
+        return backend.kernel_device.kernel.cache_info().misses
+
+    before = compiled_after(RecurrentCase("lstm"))
+    assert compiled_after(RecurrentCase("lstm", steps=9, batch=300)) == before
 
 
 def changed(**changes):
