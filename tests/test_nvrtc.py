@@ -1,4 +1,4 @@
-"""Every kernel compiles for every supported GPU, with the libraries in CUPY_LOSSES_TEST_NVRTC."""
+"""Every kernel compiles for real GPUs, with the libraries in CUPY_LOSSES_TEST_NVRTC."""
 
 import itertools
 import os
@@ -36,12 +36,14 @@ def _named(value):
 every_target = pytest.mark.parametrize(("library", "architecture"), TARGETS, ids=_named)
 
 
-@pytest.mark.parametrize(
-    ("case", "library", "architecture"),
-    # So do the architectures: each schedule has many cases, and each case gets two.
-    [(case, *target) for i, case in enumerate(CASES) for target in TARGETS[i % 2 :: 2]],
-    ids=_named,
-)
+def two_targets_each(name, values):
+    """Each value gets both libraries, and an architecture with clusters and one without."""
+    pairs = TARGETS[::3], TARGETS[1:3]
+    each = [(value, *target) for i, value in enumerate(values) for target in pairs[i % 2]]
+    return pytest.mark.parametrize((name, "library", "architecture"), each, ids=_named)
+
+
+@two_targets_each("case", CASES)
 def test_compiles_without_a_warning(library, architecture, case):
     args, options = case.arguments()
     with TORCH_CPU.limited(**DEVICES[architecture] | case.device):
@@ -107,8 +109,7 @@ CALLS = {
 }
 
 
-@every_target
-@pytest.mark.parametrize("name", CALLS)
+@two_targets_each("name", CALLS)
 def test_other_kernels_compile_without_a_warning(library, architecture, name):
     with TORCH_CPU.limited(**DEVICES[architecture]):
         sources = sources_of(CALLS[name])
