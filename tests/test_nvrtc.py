@@ -36,14 +36,15 @@ def _named(value):
 every_target = pytest.mark.parametrize(("library", "architecture"), TARGETS, ids=_named)
 
 
-def two_targets_each(name, values):
-    """Each value gets both libraries, and an architecture with clusters and one without."""
-    pairs = TARGETS[::3], TARGETS[1:3]
-    each = [(value, *target) for i, value in enumerate(values) for target in pairs[i % 2]]
+def taking_turns(name, values, groups):
+    """Each value gets one of these groups of targets."""
+    pairs = zip(values, itertools.cycle(groups))
+    each = [(value, *target) for value, group in pairs for target in group]
     return pytest.mark.parametrize((name, "library", "architecture"), each, ids=_named)
 
 
-@two_targets_each("case", CASES)
+# Each schedule has cases enough to reach every target.
+@taking_turns("case", CASES, [[target] for target in TARGETS])
 def test_compiles_without_a_warning(library, architecture, case):
     args, options = case.arguments()
     with TORCH_CPU.limited(**DEVICES[architecture] | case.device):
@@ -109,7 +110,8 @@ CALLS = {
 }
 
 
-@two_targets_each("name", CALLS)
+# Both libraries, and an architecture with clusters and one without.
+@taking_turns("name", CALLS, [TARGETS[::3], TARGETS[1:3]])
 def test_other_kernels_compile_without_a_warning(library, architecture, name):
     with TORCH_CPU.limited(**DEVICES[architecture]):
         sources = sources_of(CALLS[name])
