@@ -60,21 +60,29 @@ def layout_of(
     assert input_grad is not None
     result = dense((*input.shape[:axis], 1, *input.shape[axis + 1 :]), acc)
     specs = input, probabilities or input, input_grad, target_grad or input_grad, result
-    dims = [0] * by_images + [d for d in memory_order(input) if d != axis and d >= by_images]
-    axes = axes_of(input.shape, dims[by_images:], specs)
+    outer = [0] if by_images else []
+    inner = [dim for dim in memory_order(input) if dim != axis and dim not in outer]
+    axes = axes_of(input.shape, inner, specs)
+    if outer:
+        axes = axes_of(input.shape, outer, specs) + axes
     operands = [
         _schedules.Operand(slot, spec.strides[axis], ITEMSIZE[spec.dtype], spec.misalignment)
         for slot, spec in enumerate(specs[:4])
     ]
-    long_dims = [dim for dim in dims if input.shape[dim] > 1]
+    long_dims = [dim for dim in outer + inner if input.shape[dim] > 1]
     return Layout(
         input.shape[axis],
-        axes_of(input.shape, [0], specs) + axes if by_images else axes,
+        axes,
         operands[: 2 if probabilities else 1],
         operands[2 : 4 if target_grad else 3],
         ITEMSIZE[acc],
         is_in_order=long_dims == sorted(long_dims),
     )
+
+
+def totals_end(input: Spec, positions: int) -> int:
+    """The bytes of a saved Header and of the Totals of so many positions, which follow it."""
+    return 4 * ITEMSIZE[accumulator(input)] * (1 + positions)
 
 
 def labels_of(target: Spec) -> Spec:

@@ -6,13 +6,12 @@ from collections.abc import Collection, Hashable
 from math import isnan
 
 from . import _schedules
-from ._checks import accumulator
-from ._cross_entropy_kernel import MainKernel, Settings, labels_of
+from ._cross_entropy_kernel import MainKernel, Settings, labels_of, totals_end
 from ._grid import total_launcher
 from ._labels import LabelCheck, checked_bytes, label_rule
 from .interop.op import Backward, Forward, Options, Outputs, Specs
 from .interop.site import Site
-from .interop.spec import FLOATS, ITEMSIZE, Spec
+from .interop.spec import FLOATS, Spec
 
 # From this many classes on, forward saves four values a position, which spares backward a
 # reduction. For fewer, recomputing them costs less than their traffic.
@@ -21,8 +20,7 @@ SAVES_TOTALS_FROM = 2048
 
 def saved_offsets(input: Spec, target: Spec, classes: int, positions: int) -> tuple[int, int]:
     """Of the checked labels, which follow a Header and any Totals, and of their end."""
-    totals = positions if classes >= SAVES_TOTALS_FROM else 0
-    start = 4 * ITEMSIZE[accumulator(input)] * (1 + totals)
+    start = totals_end(input, positions if classes >= SAVES_TOTALS_FROM else 0)
     return start, start + checked_bytes(target, classes)
 
 

@@ -6,7 +6,7 @@ from math import nan
 from typing import Any
 
 from . import _checks, _schedules
-from ._cross_entropy_kernel import MAX_CLASSES, PER_CALL, MainKernel, Settings
+from ._cross_entropy_kernel import MAX_CLASSES, PER_CALL, MainKernel, Settings, totals_end
 from ._grid import block_for
 from ._groups import group_of, world
 from ._labels import checked_bytes, label_fields, label_rule, mailbox_for
@@ -60,7 +60,7 @@ def vocab_parallel_cross_entropy(
 
 def _checked_offset(shard: Spec) -> int:
     """The saved state is the Shard, a Header, each row's Totals, and the checked labels."""
-    return _SHARD_BYTES + 4 * ITEMSIZE[_checks.accumulator(shard)] * (1 + count(shard.shape[:-1]))
+    return _SHARD_BYTES + totals_end(shard, count(shard.shape[:-1]))
 
 
 def _describe(specs: Specs, options: Options) -> Outputs:
