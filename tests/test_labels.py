@@ -142,7 +142,7 @@ def test_every_byte_is_a_class_or_ignored_or_bad(backend, dtype, classes, ignore
     check_cross_entropy(backend, torch.randn(len(good), classes), good, ignore_index=ignore_index)
 
 
-@pytest.mark.parametrize("position", [0, 15, 17, 991, 992, 1002])
+@pytest.mark.parametrize("position", [0, 15, 16, 17, 991, 992, 1002])
 def test_the_first_bad_byte_is_named_in_a_pack_or_after_the_last(backend, position):
     labels = torch.zeros(1003, dtype=torch.uint8)
     labels[position:] = 7
