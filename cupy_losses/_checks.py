@@ -10,7 +10,7 @@ from typing import Any
 from .interop.spec import FLOATS, INTEGERS, Spec
 
 REDUCTIONS = ("mean", "sum", "none")
-CHECKS = ("now", "deferred")
+CHECKS = ("auto", "now", "deferred")
 
 
 def one_of(name: str, value: object, choices: tuple[str, ...]) -> str:

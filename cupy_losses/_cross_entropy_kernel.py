@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from . import _schedules
@@ -35,7 +35,7 @@ class Settings(NamedTuple):
     softcap: float | None = None
     z_loss: float = 0.0
     class_dim: int = 1
-    check: str = "now"
+    check: str = "auto"
     gamma: float = 0.0
     # For a loss that selects positions. Under "none" an ignored one gets -1, and a bad label spoils
     # them all. A reduced plan takes each position's share of the loss.
@@ -172,8 +172,8 @@ class MainKernel:
             self.program = self.program._replace(file="vocab_parallel.cu")
         self.fields = fields_of(self.classes, weight, settings) | fields_of_layout(layout, schedule)
 
-    def grid(self, saves_totals: bool, **fields: Value) -> Grid:
+    def grid(self, saves_totals: bool, per_call: Sequence[str] = PER_CALL, **fields: Value) -> Grid:
         kernel = self._device.kernel(self.program, f"cross_entropy{self.schedule.entry_suffix}")
         fields = self.fields | fields | {"saves_totals": saves_totals}
-        packer = kernel.arguments.bind(fields, PER_CALL)
+        packer = kernel.arguments.bind(fields, per_call)
         return Grid(kernel, packer, self.schedule, self.positions, not saves_totals)

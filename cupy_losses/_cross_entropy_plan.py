@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable
 from math import isnan
 
 from . import _schedules
-from ._cross_entropy_kernel import MainKernel, Settings, labels_of, totals_end
+from ._cross_entropy_kernel import PER_CALL, MainKernel, Settings, labels_of, totals_end
 from ._grid import total_launcher
 from ._labels import LabelCheck, checked_bytes, label_rule
 from .interop.op import Backward, Forward, Options, Outputs, Specs
@@ -37,7 +37,7 @@ class CrossEntropyPlan:
 
         main = MainKernel(device, specs, outputs.gradients, settings, _schedules.choose)
         self.schedule, self.program, classes = main.schedule, main.program, main.classes
-        self._grid = grid = main.grid(classes >= SAVES_TOTALS_FROM)
+        self._grid = grid = main.grid(classes >= SAVES_TOTALS_FROM, (*PER_CALL, "check"))
         self._checked = 0 if soft else saved_offsets(input, target, classes, main.positions)[0]
         # The guess outlives a change of batch size or sequence length.
         self.guess_key: Hashable = (classes, input.dtype, options)
@@ -53,7 +53,6 @@ class CrossEntropyPlan:
             weight.strides[0] if weight else 0,
             reduced=reduced or settings.selects,
             divide_by_weight=mean and not soft and normalizer is None,
-            deferred=settings.check == "deferred",
             argument=settings.argument,
             shifts=settings.shifts,
         )
@@ -62,30 +61,35 @@ class CrossEntropyPlan:
         self._total = None
         if reduced and not grid.is_one_wave:
             self._total = total_launcher(device, main.program, grid.blocks)
-        self.scratch_bytes = max(self._check.scratch_bytes, 8 * grid.blocks if reduced else 0)
+        self.scratch_bytes = max(self._check.scratch_bytes, grid.sums_bytes if reduced else 0)
+        self._is_fused = (
+            grid.is_one_wave
+            and main.schedule.cluster == 1
+            and self._check.fits_in(grid.blocks, main.schedule.threads)
+        )
 
     def forward(self, call: Forward) -> None:
         stream, result, saved, scratch = call.stream, call.result, call.saved, call.scratch
         x, target, weight, normalizer = call.inputs
         x_grad, target_grad, _, _ = call.gradients
         checked, denominator = self._checked and saved + self._checked, self._denominator
-        box = self._check.start(
-            stream, call.capturing, target, weight, normalizer, denominator, scratch, saved, checked
+        check = self._check.start(
+            call, target, saved, checked, weight, normalizer, denominator, self._is_fused
         )
         launch = self._grid.one_pass if x_grad or target_grad else self._grid.loss_only
         losses, total = (scratch, 0 if self._total else result) if self._reduced else (result, 0)
         addresses = (x, checked or target, weight, saved, x_grad, target_grad)
-        launch(stream, *addresses, call.assumed, losses, total, 0, 0, 0, 0)
+        launch(stream, *addresses, call.assumed, losses, total, 0, 0, 0, 0, check)
         if self._total:
             self._total(stream, scratch, saved, result)
-        if box:
-            box.wait()
 
     def write_gradient(self, call: Forward, shares: int) -> None:
         """Forward's main kernel once more, for the gradient of labels that have been checked."""
         (x, _, weight, _), saved = call.inputs, call.saved
         addresses = x, saved + self._checked, weight, saved, call.gradients[0], 0
-        self._grid.one_pass(call.stream, *addresses, call.assumed, call.scratch, 0, 0, 0, 0, shares)
+        self._grid.one_pass(
+            call.stream, *addresses, call.assumed, call.scratch, 0, 0, 0, 0, shares, b""
+        )
 
     def backward(self, call: Backward, shares: int = 0) -> None:
         x, target, weight, _ = call.inputs
@@ -95,4 +99,4 @@ class CrossEntropyPlan:
         launch = self._grid.backward if isnan(call.assumed) else self._grid.verify
         checked = self._checked and call.saved + self._checked
         addresses = (x, checked or target, weight, call.saved, x_grad, target_grad)
-        launch(call.stream, *addresses, call.assumed, 0, 0, *call.upstream_fields, shares)
+        launch(call.stream, *addresses, call.assumed, 0, 0, *call.upstream_fields, shares, b"")

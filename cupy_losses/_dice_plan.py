@@ -141,7 +141,6 @@ class DicePlan:
             weight.strides[0] if weight else 0,
             reduced=True,
             divide_by_weight=labels is target,
-            deferred=settings.check == "deferred",
             in_memory_order=is_dense,
         )
         self._weighs_labels = with_entropy and not is_sigmoid
@@ -175,17 +174,15 @@ class DicePlan:
         self._is_empty = not count(input.shape)
 
     def forward(self, call: Forward) -> list[Array]:
-        stream, saved, scratch = call.stream, call.saved, call.scratch
+        stream, saved = call.stream, call.saved
         (x, target, weight), sums, made = call.inputs, saved + self._sums, [self._new_rows()]
         rows, weighs = self._site.backend.address(made[0]), weight if self._weighs_labels else 0
         checked = self._checked and saved + self._checked
-        box = self._check.start(
-            stream, call.capturing, target, weighs, 0, self._denominator, scratch, saved, checked
-        )
+        self._check.start(call, target, saved, checked, weighs, denominator=self._denominator)
         inputs = x, checked or target, weight
         self._tally(stream, *inputs, saved, 0, 0, 1.0, 0, 0, 0, 0, 0, rows)
         made += self._add_rows(stream, rows, sums)
-        if self._group is not None:  # before a bad label raises, or the others would wait for ever
+        if self._group is not None:
             self._site.backend.all_reduce(call.state[self._sums : self._sums_end], self._group)
         slopes = saved + self._saved_slopes
         self._result(stream, sums, weight, call.result, 0, 0, saved, slopes)
@@ -193,8 +190,6 @@ class DicePlan:
             self._differentiate().launch(
                 stream, *inputs, saved, to, 0, call.assumed, 0, 0, 0, 0, 0, slopes
             )
-        if box:
-            box.wait()
         return made
 
     def backward(self, call: Backward) -> list[Array]:

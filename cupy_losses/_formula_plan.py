@@ -215,9 +215,9 @@ class FormulaPlan:
         )
         self._grid = grid = Grid(kernel, packer, schedule, positions)
         self._total = None
-        if self._reduced and grid.blocks > 1:
+        if self._reduced and not grid.is_one_wave:
             self._total = total_launcher(device, program, grid.blocks, divisor)
-        self.scratch_bytes = 8 * grid.blocks if self._total else 0
+        self.scratch_bytes = grid.sums_bytes if self._reduced else 0
 
         self._weights = formula.divisor_index(specs, options)
         if self._weights is not None and (weights := specs[self._weights]):

@@ -30,6 +30,7 @@ class Grid:
         most = min(schedule.waves * wave or MOST_BLOCKS, limits.max_grid[0])
         self.blocks = blocks = min(steps, most // cluster) * cluster
         self.is_one_wave = blocks <= wave
+        self.sums_bytes = 8 * (blocks + 1)  # for store_block_loss
         threads, shared = schedule.threads, schedule.shared
         backward_shared = shared + (schedule.stash if backward_stashes else 0)
         self.loss_only = kernel.launcher(packer, blocks, threads, shared)

@@ -81,7 +81,7 @@ class InfoNcePlan(TwoPassPlan):
 
         # For each direction: the plan, and where its losses, its saved state and its scratch go.
         self._directions = []
-        labels, of_entropy = dense((rows,), "int32"), Settings(-100, "none", check="deferred")
+        labels, of_entropy = dense((rows,), "int32"), Settings(-100, "none")
         room = 0
         for number, view in enumerate([logits, Spec((rows, rows), (1, pitch), dtype)]):
             if rows and number <= symmetric:
@@ -142,7 +142,7 @@ class InfoNcePlan(TwoPassPlan):
         given, none = (logits, scratch, 0, 0), (0, 0, 0, 0)
         for plan, to, its_scratch in self._directions:
             state = spare, spare + its_scratch
-            plan.forward(Forward(stream, given, losses + to, none, nan, *state, call.capturing))
+            plan.forward(Forward(stream, given, losses + to, none, nan, *state))
         self._take_mean(stream, *values)
 
     def backward(self, call: Backward) -> list[Array]:

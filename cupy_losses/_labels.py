@@ -7,19 +7,22 @@ from collections.abc import Sequence
 from ._grid import block_for
 from ._positions import axes_of, encode
 from ._schedules import ceil_div
-from .interop.mailbox import ARGUMENTS, Mailbox, mailboxes
+from .interop.op import Forward
+from .interop.reports import ARGUMENTS
 from .interop.spec import INTEGERS, Spec, count, memory_order
 from .kernels_cu.arguments import Value
-from .kernels_cu.device import Device, Stream
+from .kernels_cu.device import Device
 from .kernels_cu.sources import Program
 
 NO_LABELS = Spec((0,), (0,), "int64")
 
 _CENSUS_BYTES, _HEADER_BYTES = 16, 32
 _LABELS_PER_THREAD = 16  # with no more than this in one block, a second launch would cost more
+# Of a main kernel that checks the labels in each block: for each thread, and for all blocks.
+_FUSED_PER_THREAD, _FUSED_IN_ALL = 64, 2**20
 _CHECK_FIELDS = (
     *("labels", "checked", "weight", "normalizer", "denominator"),
-    *("censuses", "header", "mailbox", "owner"),
+    *("censuses", "header", "mailbox"),
 )
 
 
@@ -54,10 +57,6 @@ def label_fields(
     }
 
 
-def mailbox_for(device: Device, waits: bool) -> Mailbox:
-    return (mailboxes.awaited if waits else mailboxes.deferred)[device]
-
-
 class LabelCheck:
     """Looks for bad labels, and writes the header that the main kernel divides by."""
 
@@ -71,14 +70,13 @@ class LabelCheck:
         *,
         reduced: bool,
         divide_by_weight: bool,
-        deferred: bool,
         argument: str = "target",
         shifts: bool = False,
         in_memory_order: bool = False,  # quicker, but then it cannot leave the checked labels
     ) -> None:
         order = memory_order(labels) if in_memory_order else range(len(labels.shape))
         total = count(labels.shape)
-        self._device, self._deferred = device, deferred or total == 0
+        self._total = total
         threads = block_for(device, ceil_div(total, 4))
         parts = 1
         if total > threads * _LABELS_PER_THREAD:
@@ -92,6 +90,7 @@ class LabelCheck:
             "steps": labels.shape[-1] if shifts else 0,
             "parts": parts,
         }
+        self._packer = device.kernel(program, "check_labels").arguments.bind(fixed, _CHECK_FIELDS)
         self._launches = [
             device.launcher(program, "check_labels", fixed, _CHECK_FIELDS, parts, threads)
         ]
@@ -102,33 +101,35 @@ class LabelCheck:
             )
         self.scratch_bytes = parts * _CENSUS_BYTES
 
+    def fits_in(self, blocks: int, threads: int) -> bool:
+        """Whether a main kernel of this size had better do the check than follow its launch."""
+        return self._total <= min(threads * _FUSED_PER_THREAD, _FUSED_IN_ALL // blocks)
+
     def start(
         self,
-        stream: Stream,
-        capturing: bool,
+        call: Forward,
         labels: int,
-        weight: int,
-        normalizer: float,
-        denominator: float,
-        scratch: int,
         header: int,
         checked: int = 0,
-    ) -> Mailbox | None:
-        """Returns the mailbox to wait on, once the main kernel is queued, unless nothing waits.
+        weight: int = 0,
+        normalizer: float = 0,
+        denominator: float = 1.0,
+        is_fused: bool = False,
+    ) -> bytes:
+        """Launches the check, which uses the start of the scratch. If it `is_fused`, this only
+        returns its arguments, for the main kernel.
 
         `normalizer` is an address, or a float that replaces `denominator`.
         """
         if type(normalizer) is float:
             normalizer, denominator = 0, normalizer
-        deferred = self._deferred or capturing
-        box = mailbox_for(self._device, not deferred)
-        values = labels, checked, weight, normalizer, denominator, scratch, header
+        mailbox = call.ticket.address if call.ticket else 0
+        values = labels, checked, weight, normalizer, denominator, call.scratch, header, mailbox
+        if is_fused:
+            return self._packer.head + self._packer.pack(*values)
         for launch in self._launches:
-            launch(stream, *values, box.address, box.owner)
-        if deferred:
-            return None
-        box.record(stream)
-        return box
+            launch(call.stream, *values)
+        return b""
 
 
 class LengthCheck:
@@ -140,9 +141,7 @@ class LengthCheck:
         types = {"Acc": accumulator, "Label": (lengths or NO_LABELS).dtype, "Checked": "int32"}
         return {**types, "Weight": "float32", "Normalizer": "int64", "kWeighted": False}
 
-    def __init__(
-        self, device: Device, program: Program, lengths: Spec, longest: int, check: str
-    ) -> None:
+    def __init__(self, device: Device, program: Program, lengths: Spec, longest: int) -> None:
         self._check = LabelCheck(
             device,
             program,
@@ -151,12 +150,9 @@ class LengthCheck:
             0,
             reduced=False,
             divide_by_weight=False,
-            deferred=check == "deferred",
             argument="lengths",
         )
-        self.scratch_bytes = _HEADER_BYTES + self._check.scratch_bytes
+        self.scratch_bytes = self._check.scratch_bytes + _HEADER_BYTES
 
-    def start(self, stream: Stream, capturing: bool, lengths: int, scratch: int) -> Mailbox | None:
-        return self._check.start(
-            stream, capturing, lengths, 0, 0, 1.0, scratch + _HEADER_BYTES, scratch
-        )
+    def start(self, call: Forward, lengths: int) -> None:
+        self._check.start(call, lengths, header=call.scratch + self._check.scratch_bytes)

@@ -23,7 +23,7 @@ from .kernels_cu.sources import Program
 _INPUT, _WEIGHTS, _BIAS = _DIFFERENTIABLE = 0, 1, 3
 _FEW_CLASSES = 512  # moving the rows costs more than cuBLAS loses on misaligned ones
 _FEW_CHUNKS = 4  # each adds a rounding to a half-precision sum
-_LIST_FIELDS = "labels", "weight", "header", "factor", "rows", "slot_labels", "counts", "kept"
+_LIST_FIELDS = "labels", "weight", "header", "factor", "rows", "slot_labels", "counts", "mailbox"
 _LOSS_FIELDS = "rows", "slot_labels", "losses", "header", "result", "sums"
 
 # How many rows a call kept, by the id of its state's owner. A backward that finds no entry, such as
@@ -91,7 +91,6 @@ class OutputLayerPlan:
             weight_stride,
             reduced=reduced,
             divide_by_weight=settings.reduction == "mean" and normalizer is None,
-            deferred=settings.check == "deferred",
         )
 
         launcher = partial(device.launcher, program)
@@ -201,18 +200,15 @@ class OutputLayerPlan:
         stream, scratch = call.stream, call.scratch
         _, _, target, _, weight, normalizer = call.inputs
         header, factor, *slots = (call.saved + offset for offset in self._saved)
-        box = self._check.start(
-            stream, call.capturing, target, weight, normalizer, 1.0, scratch, header
-        )
-        of_blocks, count_to = scratch + self._of_blocks, box.kept_address if box else 0
+        self._check.start(call, target, header, weight=weight, normalizer=normalizer)
+        ticket = call.ticket if call.ticket and call.ticket.waits else None
+        of_blocks, count_to = scratch + self._of_blocks, ticket.address if ticket else 0
         for launch in self._list:
             launch(stream, target, weight, header, factor, *slots, of_blocks, count_to)
         kept, made = None, []
-        if box:
-            box.record(stream)
-            box.wait()
+        if ticket:
             owner = self._site.backend.owner(call.state)
-            kept = _kept[id(owner)] = box.mail.kept
+            kept = _kept[id(owner)] = ticket.kept(stream)
             weakref.finalize(owner, _kept.pop, id(owner))
         if self._has_logits:
             made = self._run_chunks(call, kept, scratch, call.gradients)

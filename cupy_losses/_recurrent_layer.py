@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from . import _checks
-from .interop.op import Options, Outputs, Specs
+from .interop.op import Check, Options, Outputs, Specs
 from .interop.spec import ITEMSIZE, Spec, count, dense, offsets_of
 
 CELLS = ("lstm", "gru", "tanh", "relu")  # `Cell` in cells.cuh
@@ -122,7 +122,7 @@ def describe(specs: Specs, options: Options) -> Outputs:
     input, *parameters, h_0, c_0, lengths, _ = specs
     assert input is not None
     _checks.require_float("input", input)
-    layer, number = layer_of(specs, options), Settings._make(options).number
+    layer, (_, number, _, check) = layer_of(specs, options), Settings._make(options)
     if not (1 <= layer.features <= MAX_FEATURES and 1 <= layer.hidden <= MAX_FEATURES):
         raise ValueError(
             f"input's features and weight_hh_l{number}'s units must each number 1 to "
@@ -154,4 +154,6 @@ def describe(specs: Specs, options: Options) -> Outputs:
         saved_of(layer).end,
         (*(spec and dense(spec.shape, spec.dtype) for spec in specs[:-2]), None, None),
         more=(state, state) if layer.cell == "lstm" else (state,),
+        # The later layers have the same lengths.
+        check=Check(check) if lengths and not layer.is_packed and number == 0 else None,
     )

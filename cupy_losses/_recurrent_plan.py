@@ -9,7 +9,7 @@ from typing import NamedTuple
 from . import _recurrent_schedules
 from ._labels import LengthCheck
 from ._positions import axes_of
-from ._recurrent_layer import CELLS, Layer, Settings, layer_of, saved_of
+from ._recurrent_layer import CELLS, Layer, layer_of, saved_of
 from ._schedules import ceil_div
 from ._sums import Sum
 from .interop.blas import Product, blas_for, matrix, transposed
@@ -99,9 +99,9 @@ class RecurrentPlan(TwoPassPlan):
             "padded_features": layer.padded_features,
         }
         self._stage = self._stager("stage", layer.width, self._staged_rows)
-        self._check, (_, number, _, check) = None, Settings._make(options)
-        if lengths and has_padding and number == 0:  # the later layers have the same lengths
-            self._check = LengthCheck(site.device, self._program, lengths, layer.steps, check)
+        self._check = None
+        if lengths and outputs.check:
+            self._check = LengthCheck(site.device, self._program, lengths, layer.steps)
 
         # The slots that the input feeds. A GRU's last is not among them.
         fed = layer.width - (layer.slots - layer.gates) * layer.padded
@@ -132,7 +132,8 @@ class RecurrentPlan(TwoPassPlan):
             call.saved + at for at in self._saved
         ]
         output, h_n, c_n = (*call.result, 0)[:3]
-        box = self._check and self._check.start(stream, call.capturing, given_lengths, call.scratch)
+        if self._check:
+            self._check.start(call, given_lengths)
         made = [self._new_staged()] if self._staged_rows else []
         staged = self._site.backend.address(made[0]) if made else input
         self._stage(stream, *parameters, w_ih, w_hh, bias, input, given_lengths, staged, lengths)
@@ -140,8 +141,6 @@ class RecurrentPlan(TwoPassPlan):
         self._project(blas, slots, staged, w_ih)
         inner = (w_hh, bias, lengths, offsets, slots, before, last_h)
         self._walks[0].run(stream, blas, call.scratch, *inner, output, h_0, c_0, h_n, c_n, 1, 1, 1)
-        if box:
-            box.wait()
         return made
 
     @cached_property

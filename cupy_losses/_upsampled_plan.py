@@ -98,7 +98,6 @@ class UpsampledPlan(TwoPassPlan):
             weight.strides[0] if weight else 0,
             reduced=reduced,
             divide_by_weight=settings.reduction == "mean",
-            deferred=settings.check == "deferred",
         )
         _, self._checked, self.scratch_bytes = offsets_of(
             max(self._check.scratch_bytes, 8 * blocks), checked_bytes(labels, classes)
@@ -107,15 +106,11 @@ class UpsampledPlan(TwoPassPlan):
     def forward(self, call: Forward) -> None:
         stream, saved, scratch = call.stream, call.saved, call.scratch
         (x, labels, weight), checked = call.inputs, scratch + self._checked
-        box = self._check.start(
-            stream, call.capturing, labels, weight, 0, 1.0, scratch, saved, checked
-        )
+        self._check.start(call, labels, saved, checked, weight)
         losses = scratch if self._total else call.result
         self._forward(stream, x, checked, weight, saved, 0, 0, 1.0, losses, 0, 0, 0, 0, 0)
         if self._total:
             self._total(stream, scratch, saved, call.result)
-        if box:
-            box.wait()
 
     def backward(self, call: Backward) -> None:
         if to := call.gradients[0]:

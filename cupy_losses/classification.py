@@ -9,7 +9,7 @@ from ._cross_entropy_kernel import MAX_CLASSES, Settings, class_axis
 from ._cross_entropy_plan import CrossEntropyPlan, saved_offsets
 from ._positions import MAX_AXES
 from .interop.dispatch import operation
-from .interop.op import Array, Call, Op, Options, Outputs, Specs
+from .interop.op import Array, Call, Check, Op, Options, Outputs, Specs
 from .interop.spec import FLOATS, NUMBER, NUMERIC, Spec, count, dense, memory_order
 
 _LARGEST_OPTION = 1e30  # leaves room in float32
@@ -29,7 +29,7 @@ def cross_entropy(
     z_loss: float = 0.0,
     class_dim: int = 1,
     inplace_backward: bool = False,
-    check: str = "now",
+    check: str = "auto",
 ) -> Call:
     """Cross-entropy between logits and class labels or probabilities, as torch defines it.
 
@@ -53,8 +53,9 @@ def cross_entropy(
         class_dim: The dimension of the classes, such as -1 for (batch, time, vocabulary).
             1-D input ignores it.
         inplace_backward: Lets backward write the gradient over `input`, to save its memory.
-        check: "now" waits for the label check. With "deferred" nothing waits: a bad label gives a
-            NaN loss, a zero gradient, and an IndexError from a later call.
+        check: Who raises for a bad label. With "now" it is this call, which waits for the GPU. With
+            "auto" too, unless a backward is recorded and the GPU is busy: then the loss is NaN, its
+            gradient zero, and that backward raises. With "deferred" it is a later call.
 
     Returns:
         The loss in the kind of array given: float64 for float64 logits, and otherwise float32.
@@ -150,6 +151,7 @@ def _describe(specs: Specs, options: Options) -> Outputs:
             None,
             None,
         ),
+        check=None if target.dtype in FLOATS else Check(settings.check),
     )
 
 

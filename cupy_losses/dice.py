@@ -9,7 +9,7 @@ from ._dice_plan import DicePlan, DiceSettings, saved_offsets, target_of
 from ._groups import group_of
 from ._positions import MAX_AXES
 from .interop.dispatch import operation
-from .interop.op import Array, Call, Op, Options, Outputs, Specs
+from .interop.op import Array, Call, Check, Op, Options, Outputs, Specs
 from .interop.spec import FLOATS, dense, memory_order
 
 MAX_CLASSES = 2**20
@@ -36,7 +36,7 @@ def dice_loss(
     ignore_index: int = -100,
     reduction: str = "mean",
     process_group: Any = None,
-    check: str = "now",
+    check: str = "auto",
 ) -> Call:
     """1 - (2 TP + smooth_nr) / (2 (TP + alpha FP + beta FN) + smooth_dr), for each image and class.
 
@@ -101,7 +101,7 @@ def dice_cross_entropy(
     ignore_index: int = -100,
     reduction: str = "mean",
     process_group: Any = None,
-    check: str = "now",
+    check: str = "auto",
 ) -> Call:
     """lambda_dice * `dice_loss` + lambda_ce * `cross_entropy`, reading the logits for both at once.
 
@@ -177,6 +177,7 @@ def _describe(specs: Specs, options: Options) -> Outputs:
         dense(unreduced if settings.reduction == "none" else (), dtype),
         saved_offsets(input, target, settings)[-1],
         (dense(shape, input.dtype, [0, *order]), None, None),
+        check=None if target.dtype in FLOATS else Check(settings.check, settings.replicas > 1),
     )
 
 

@@ -63,7 +63,7 @@ def focal_loss(
     gamma: float = 2.0,
     ignore_index: int = -100,
     reduction: str = "mean",
-    check: str = "now",
+    check: str = "auto",
 ) -> Call:
     """Cross-entropy times (1 - p)^gamma, with p the softmax's probability of the label.
 

@@ -32,7 +32,7 @@ def ohem_cross_entropy(
     threshold: float = 0.7,
     min_kept: int | None = None,
     ignore_index: int = -100,
-    check: str = "now",
+    check: str = "auto",
 ) -> Call:
     """The mean cross-entropy of the hard positions, which are selected on the device.
 
@@ -81,7 +81,9 @@ def _entropy(specs: Specs, options: Options) -> tuple[Specs, Settings, Outputs, 
 
 def _describe(specs: Specs, options: Options) -> Outputs:
     _, _, outputs, offsets = _entropy(specs, options)
-    return Outputs(dense((), outputs.result.dtype), offsets[-1], outputs.gradients[:2])
+    return Outputs(
+        dense((), outputs.result.dtype), offsets[-1], outputs.gradients[:2], check=outputs.check
+    )
 
 
 class _Plan:

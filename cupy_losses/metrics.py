@@ -10,7 +10,7 @@ from ._labels import LengthCheck
 from ._positions import MAX_AXES, axes_of, encode
 from ._schedules import ceil_div
 from .interop.dispatch import run
-from .interop.op import Array, Backward, Forward, Op, Options, Outputs, Specs, TwoPassPlan
+from .interop.op import Array, Backward, Check, Forward, Op, Options, Outputs, Specs, TwoPassPlan
 from .interop.site import Site
 from .interop.spec import ITEMSIZE, NUMERIC, count, dense
 from .kernels_cu.sources import Program
@@ -27,7 +27,7 @@ class RankingMetrics(NamedTuple):
 
 
 def ranking_metrics(
-    scores: Array, relevant: Array, lengths: Array | None = None, *, check: str = "now"
+    scores: Array, relevant: Array, lengths: Array | None = None, *, check: str = "auto"
 ) -> RankingMetrics:
     """Top-1 accuracy, mean reciprocal rank and mean average precision over pools of candidates.
 
@@ -71,7 +71,8 @@ def _describe(specs: Specs, options: Options) -> Outputs:
             f"{relevant.shape}"
         )
     _checks.require_lengths(lengths, scores.shape[:-1])
-    return Outputs(dense((3,), _checks.accumulator(scores)), 0, (None, None, None))
+    check = lengths and Check(options[0])
+    return Outputs(dense((3,), _checks.accumulator(scores)), 0, (None, None, None), check=check)
 
 
 class _Plan(TwoPassPlan):
@@ -90,7 +91,7 @@ class _Plan(TwoPassPlan):
             "kHasLengths": lengths is not None,
         }
         program = Program("ranking_metrics.cu", tuple(settings.items()))
-        self._check = lengths and LengthCheck(device, program, lengths, candidates, options[0])
+        self._check = lengths and LengthCheck(device, program, lengths, candidates)
         blocks = min(max(count(pools), 1), 32 * limits.multiprocessors, limits.max_grid[0])
         axes = axes_of(pools, range(len(pools)), [scores, relevant, lengths or scores])
         kernel = device.kernel(program, "rank_pools")
@@ -112,13 +113,10 @@ class _Plan(TwoPassPlan):
         self.scratch_bytes = max(32 * blocks, self._check.scratch_bytes if self._check else 0)
 
     def forward(self, call: Forward) -> None:
-        box = self._check and self._check.start(
-            call.stream, call.capturing, call.inputs[2], call.scratch
-        )
+        if self._check:
+            self._check.start(call, call.inputs[2])
         for launch in self._launches:
             launch(call.stream, *call.inputs, call.scratch, call.result)
-        if box:
-            box.wait()
 
     def backward(self, call: Backward) -> None:
         """No input has a gradient."""

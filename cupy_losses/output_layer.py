@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from . import _checks
-from ._cross_entropy_kernel import MAX_CLASSES
+from ._cross_entropy_kernel import MAX_CLASSES, Settings
 from ._output_layer_plan import OutputLayerPlan, early_specs, saved_offsets
 from ._positions import MAX_AXES
 from .classification import CROSS_ENTROPY, checked_normalizer
 from .interop.dispatch import operation
-from .interop.op import Array, Call, Op, Options, Outputs, Specs
+from .interop.op import Array, Call, Check, Op, Options, Outputs, Specs
 from .interop.spec import count, dense
 
 MAX_ROWS = MAX_FEATURES = 2**30
@@ -29,7 +29,7 @@ def linear_cross_entropy(
     normalizer: float | Array | None = None,
     softcap: float | None = None,
     z_loss: float = 0.0,
-    check: str = "now",
+    check: str = "auto",
 ) -> Call:
     """cross_entropy(linear(input, linear_weight, linear_bias), target), a chunk of rows at a time.
 
@@ -39,9 +39,10 @@ def linear_cross_entropy(
             both take its type, as does the bias.
         target: Integer labels of shape (*).
         linear_bias: Shape (classes). Given by position, it gets a gradient from `vjp`.
-        ignore_index: None means -100. With `check="now"`, ignored rows cost no matrix work.
+        ignore_index: None means -100. Ignored rows cost no matrix work.
         chunk_rows: The most rows whose logits exist at once. By default that is 2048 to 4096, or
             more while they take under 128 MiB. Fewer save memory, and are slower.
+        check: "auto" waits as "now" does, to learn which rows to skip. "deferred" skips none.
 
     The other options are as in `cross_entropy`.
 
@@ -101,7 +102,9 @@ def _describe(specs: Specs, options: Options) -> Outputs:
         spec and dense(spec.shape, spec.dtype) for spec in (input, matrix, None, bias, None, None)
     )
     early = () if options[1] == "none" else early_specs(gradients, options[-1])
-    return Outputs(result, saved_offsets(count(target.shape))[-1], gradients, early=early)
+    # Waiting lets it skip the ignored rows, and the products soon fill the stream again.
+    check = Check("deferred" if Settings(*options[:-1]).check == "deferred" else "now")
+    return Outputs(result, saved_offsets(count(target.shape))[-1], gradients, (), early, check)
 
 
 _OUTPUT_LAYER = Op(

@@ -38,7 +38,7 @@ def lstm(
     batch_first: bool = False,
     dropout: float = 0.0,
     generator: Any = None,
-    check: str = "now",
+    check: str = "auto",
 ) -> Stack:
     """The layers of `torch.nn.LSTM`. Returns `output, (h_n, c_n)`.
 
@@ -77,7 +77,7 @@ def gru(
     batch_first: bool = False,
     dropout: float = 0.0,
     generator: Any = None,
-    check: str = "now",
+    check: str = "auto",
 ) -> Stack:
     """The layers of `torch.nn.GRU`, with the arguments of `lstm`. Returns `output, h_n`.
 
@@ -100,7 +100,7 @@ def rnn(
     batch_first: bool = False,
     dropout: float = 0.0,
     generator: Any = None,
-    check: str = "now",
+    check: str = "auto",
 ) -> Stack:
     """The layers of `torch.nn.RNN`, with the arguments of `lstm`. Returns `output, h_n`.
 

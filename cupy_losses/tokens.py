@@ -23,7 +23,7 @@ def token_log_probs(
     temperature: float = 1.0,
     ignore_index: int = -100,
     inplace_backward: bool = False,
-    check: str = "now",
+    check: str = "auto",
 ) -> Call:
     """log_softmax(logits / temperature) at each token, without the other log-probabilities.
 
@@ -48,7 +48,7 @@ def causal_lm_loss(
     shift_labels: Array | None = None,
     *,
     inplace_backward: bool = False,
-    check: str = "now",
+    check: str = "auto",
     **unused: Any,
 ) -> Call:
     """The loss of a transformers causal model: set `model.loss_function = cl.causal_lm_loss`.

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from . import _checks
-from ._cross_entropy_kernel import Settings
+from ._cross_entropy_kernel import Settings, totals_end
 from ._label_maps import label_map
 from ._upsampled_plan import UpsampledPlan
 from .classification import CROSS_ENTROPY
 from .interop.dispatch import operation
 from .interop.op import Array, Call, Op, Options, Outputs, Specs
-from .interop.spec import ITEMSIZE, count, dense, memory_order
+from .interop.spec import count, dense, memory_order
 
 MAX_SIDE = 2**15
 
@@ -24,7 +24,7 @@ def upsampled_cross_entropy(
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
-    check: str = "now",
+    check: str = "auto",
 ) -> Call:
     """`cross_entropy` after interpolating `input` to the size of `target`, at any ratio.
 
@@ -61,10 +61,10 @@ def _describe(specs: Specs, options: Options) -> Outputs:
             f"{input.shape} and {target.shape}"
         )
     large = dense((*input.shape[:2], *labels.shape[1:]), input.dtype)
-    result = CROSS_ENTROPY.describe((large, labels, weight, None), Settings(*options[:-1])).result
+    outputs = CROSS_ENTROPY.describe((large, labels, weight, None), Settings(*options[:-1]))
     gradient = dense(input.shape, input.dtype, memory_order(input))
-    saved = 4 * ITEMSIZE[result.dtype] * (1 + count(labels.shape))  # a Header, and all the Slopes
-    return Outputs(result, saved, (gradient, None, None))
+    saved = totals_end(input, count(labels.shape))  # the Slopes are as large as Totals
+    return outputs._replace(saved_bytes=saved, gradients=(gradient, None, None))
 
 
 _UPSAMPLED = Op(

@@ -9,10 +9,21 @@ from . import _checks, _schedules
 from ._cross_entropy_kernel import MAX_CLASSES, PER_CALL, MainKernel, Settings, totals_end
 from ._grid import block_for
 from ._groups import group_of, world
-from ._labels import checked_bytes, label_fields, label_rule, mailbox_for
+from ._labels import checked_bytes, label_fields, label_rule
 from .classification import CROSS_ENTROPY, checked_normalizer
 from .interop.dispatch import operation
-from .interop.op import Array, Backward, Call, Forward, Op, Options, Outputs, Specs, TwoPassPlan
+from .interop.op import (
+    Array,
+    Backward,
+    Call,
+    Check,
+    Forward,
+    Op,
+    Options,
+    Outputs,
+    Specs,
+    TwoPassPlan,
+)
 from .interop.site import Site
 from .interop.spec import ITEMSIZE, Spec, count, offsets_of
 from .kernels_cu.device import Launch
@@ -20,7 +31,7 @@ from .kernels_cu.device import Launch
 _SHARD_BYTES, _OFFER_BYTES = 48, 32  # `Shard` in cross_entropy.cuh, `Offer` in vocab_parallel.cu
 _OFFER_FIELDS = (
     *("labels", "checked", "normalizer", "denominator", "offers", "gathered"),
-    *("shard", "header", "mailbox", "owner"),
+    *("shard", "header", "mailbox"),
 )
 
 
@@ -37,7 +48,7 @@ def vocab_parallel_cross_entropy(
     softcap: float | None = None,
     z_loss: float = 0.0,
     inplace_backward: bool = False,
-    check: str = "now",
+    check: str = "auto",
 ) -> Call:
     """`cross_entropy` of the logits that all processes' shards make when joined on the last axis.
 
@@ -75,7 +86,8 @@ def _describe(specs: Specs, options: Options) -> Outputs:
             f"has {shard.shape}"
         )
     saved = _checked_offset(shard) + checked_bytes(target, MAX_CLASSES)
-    return CROSS_ENTROPY.describe(specs, options[:-3])._replace(saved_bytes=saved)
+    check = Check(Settings(*options[:-3]).check, is_collective=options[-2] > 1)
+    return CROSS_ENTROPY.describe(specs, options[:-3])._replace(saved_bytes=saved, check=check)
 
 
 class _Plan(TwoPassPlan):
@@ -86,7 +98,7 @@ class _Plan(TwoPassPlan):
         settings, device = Settings(*options[:-3])._replace(sharded=True), site.device
         classes, rows = shard.shape[-1], count(target.shape)
         self._site, self._processes, self._is_empty = site, processes, not classes * rows
-        self._reduced, self._deferred = settings.reduction != "none", settings.check == "deferred"
+        self._reduced = settings.reduction != "none"
 
         main = MainKernel(device, specs, outputs.gradients, settings, _schedules.choose_rows)
         program, self._checked = main.program, _checked_offset(shard)
@@ -115,12 +127,12 @@ class _Plan(TwoPassPlan):
         self._offer += [launcher("join_offer", 1, 32)] if parts > 1 else []
         self._settle = launcher("settle_offers", 1, 32)
 
-        # The scratch holds the offers, the statistics, and a loss for each block.
+        # The scratch holds the offers, the statistics, and the blocks' losses and counter.
         values = 5 if settings.label_smoothing > 0 else 3
         self._sizes = _OFFER_BYTES, rows * values * ITEMSIZE[outputs.result.dtype]
         self._own_stats = process * self._sizes[1]
         _, self._stats, self._sums, self.scratch_bytes = offsets_of(
-            (processes + parts) * _OFFER_BYTES, processes * self._sizes[1], 8 * blocks
+            (processes + parts) * _OFFER_BYTES, processes * self._sizes[1], 8 * (blocks + 1)
         )
 
     def _gather(self, state: Array, start: int, size: int) -> None:
@@ -133,23 +145,18 @@ class _Plan(TwoPassPlan):
         (x, target, _, normalizer), denominator, state = call.inputs, 1.0, call.state
         if type(normalizer) is float:
             normalizer, denominator = 0, normalizer
-        waits = not (self._deferred or call.capturing)
-        box, header = mailbox_for(self._site.device, waits), saved + _SHARD_BYTES
+        header = saved + _SHARD_BYTES
         stats, checked = scratch + self._stats, saved + self._checked
         values = target, checked, normalizer, denominator, scratch, stats, saved, header
         for launch in self._offer:
-            launch(stream, *values, 0, 0)
+            launch(stream, *values, 0)
         self._gather(state, scratch - saved, self._sizes[0])
-        self._settle(stream, *values, box.address, box.owner)
-        if waits:
-            box.record(stream)
+        self._settle(stream, *values, call.ticket and call.ticket.address)
         given = x, checked, 0, header, 0, 0, call.assumed
         self._grid.loss_only(stream, *given, stats + self._own_stats, 0, 0, 0, 0, saved)
         self._gather(state, stats - saved, self._sizes[1])
         losses, total = (scratch + self._sums, call.result) if self._reduced else (call.result, 0)
         self._finish(stream, *given, losses, total, 0, 0, 0, saved)
-        if waits:
-            box.wait()
 
     def backward(self, call: Backward) -> None:
         if call.gradients[0] and not self._is_empty:

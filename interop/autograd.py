@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch._C import _any_requires_grad, _is_tracing, _len_torch_dispatch_stack, is_grad_enabled
 from torch._C import _are_functorch_transforms_active as _transforms_are_active
-from torch._C._autograd import _top_saved_tensors_default_hooks as _saved_tensor_hooks
+from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch.autograd import forward_ad
 
+from .late_errors import raise_after_backward
+from .mailbox import Ticket
 from .op import Array, Call, Op, Options
 from .prepare import prepare
 from .runner import Runner, Wanted
 from .torch_backend import TORCH
+
+# Hooks on saved tensors (checkpointing, offloading) drop and rebuild them to save memory, which a
+# gradient held until backward would undo.
+saved_tensor_hooks = partial(_top_saved_tensors_default_hooks, True)
 
 
 def apply(call: Call) -> Array:
@@ -82,6 +88,8 @@ class _Template:
     ) -> None:
         self._op, self._options, self._overwrite = op, options, overwrite
         self._numbers = [value if type(value) is float else None for value in inputs]
+        self.is_recorded = is_grad_enabled() and _any_requires_grad(*inputs)
+        self.tickets: list[Ticket] = []  # of forward, one for each sample under vmap
 
     def prepare(self, tensors: Sequence[Array]) -> tuple[Runner, tuple[Array, ...], list[Any]]:
         pairs = zip(tensors, self._numbers, strict=True)
@@ -98,19 +106,21 @@ class _Eager(torch.autograd.Function):
         wanted = wanted_inputs(ctx.needs_input_grad[1:])
         if not runner.differentiable.issuperset(wanted):
             check_differentiable(runner.op, runner.differentiable, wanted)
-        # Hooks on saved tensors (checkpointing, offloading) drop and rebuild them to save memory,
-        # which a gradient held until backward would undo.
-        stays = _saved_tensor_hooks(True) is None
-        result, state, pending = runner.forward(inputs, addresses, wanted if stays else ())
+        stays = saved_tensor_hooks() is None
+        result, state, pending, ticket = runner.forward(
+            inputs, addresses, wanted if stays else (), None, True
+        )
         if runner.several:
             ctx.set_materialize_grads(False)
-        ctx.link = runner, addresses, wanted, pending, stays
+        ctx.link = runner, addresses, wanted, pending, stays, ticket
         ctx.save_for_backward(state, *(_without_numbers(given) if runner.has_numbers else given))
         return result
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Array) -> Any:
-        runner, addresses, wanted, pending, stays = ctx.link
+        runner, addresses, wanted, pending, stays, ticket = ctx.link
+        if ticket:
+            raise_after_backward(ticket)
         if not pending:
             runner.check_repeatable(wanted)
         state, *tensors = ctx.saved_tensors
@@ -153,7 +163,8 @@ class _Transformable(_Looped):
     @staticmethod
     def forward(template: _Template, *given: Array) -> tuple[Array, ...]:
         runner, inputs, addresses = template.prepare(given)
-        result, state, _ = runner.forward(inputs, addresses)
+        result, state, _, ticket = runner.forward(inputs, addresses, (), None, template.is_recorded)
+        template.tickets += [ticket] if ticket else []
         return (*result, state) if runner.several else (result, state)
 
     @staticmethod
@@ -163,6 +174,8 @@ class _Transformable(_Looped):
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Array) -> Any:
+        for ticket in ctx.template.tickets:
+            raise_after_backward(ticket)
         state, *tensors = ctx.saved_tensors
         wanted = wanted_inputs(ctx.needs_input_grad[1:])
         upstreams = upstreams[:-1]  # the last is the state's

@@ -31,6 +31,7 @@ class Backend(ABC):
     array_type: type
     address: Callable[[Array], int]
     adds_bias = False  # whether a matrix product can add a bias at no cost
+    is_in_backward: Callable[[], bool] = bool  # whether an autograd engine made this call
 
     retain: Callable[[Stream, bool, Sequence[Array], Sequence[Array]], None] | None = None
     """For a library that would reuse memory too soon. Called after the launches with the stream,

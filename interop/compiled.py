@@ -9,24 +9,37 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
+from torch.fx.traceback import get_current_meta
 
-from .autograd import check_differentiable, one_or_several, refuse_second_derivative, wanted_inputs
+from .autograd import (
+    check_differentiable,
+    checked_upstream,
+    one_or_several,
+    refuse_second_derivative,
+    saved_tensor_hooks,
+    wanted_inputs,
+)
+from .graph_trees import is_warming_up, watch_if_captured
+from .late_errors import raise_after_backward
+from .mailbox import Ticket, open_tickets
 from .op import OPS, Array, Call, Op, Options, Outputs
 from .prepare import check_not_an_array, prepare
 from .rescaling import lend
+from .runner import Pending, Runner
 from .spec import NUMBER, Spec
 from .torch_backend import TORCH, spec_of
 
 _library = torch.library.Library("cupy_losses", "DEF")
 for _schema in (
     "call(str op, Tensor[] tensors) -> Tensor[]",
-    # The results, the saved state, and the `early` gradients of an op that rescales them.
-    "forward(str op, Tensor[] tensors, int[] early=[]) -> Tensor[]",
+    # The results and the saved state. It also writes the gradients listed in `ahead`: an op that
+    # rescales them returns those too, and any other keeps them in a `_Link`.
+    "forward(str op, Tensor[] tensors, int[] ahead=[], bool is_recorded=False) -> Tensor[]",
     # `upstream` has a tensor for each result, and then any early gradients.
     "backward(str op, Tensor[] tensors, Tensor state, Tensor[] upstream, int[] wanted) -> Tensor[]",
 ):
@@ -35,7 +48,7 @@ operators = torch.ops.cupy_losses
 
 # Torch keeps compiled graphs on disk, with the sizes that `describe` gave. Raising this number
 # retires them, when a release changes the outputs or the saved state of a call.
-_REVISION = 3
+_REVISION = 4
 
 
 def apply(call: Call) -> Array:
@@ -98,30 +111,59 @@ def _fake(like: Tensor, spec: Spec | None) -> Tensor:
     return like.new_empty_strided(spec.shape, spec.strides, dtype=getattr(torch, spec.dtype))
 
 
-def _forward(op: str, tensors: list[Tensor], early: Sequence[int] = ()) -> list[Array]:
+class _Link(NamedTuple):
+    """What forward leaves for backward outside the graph, as an attribute of the saved state's
+    storage. So it is freed with that, and where the state has been copied it is merely missing."""
+
+    runner: Runner
+    pending: Pending
+    ticket: Ticket | None
+
+
+def _forward(
+    op: str, tensors: list[Tensor], ahead: Sequence[int] = (), is_recorded: bool = False
+) -> list[Array]:
     runner, inputs, addresses = prepare(TORCH, _decode(op, tensors)[0])
-    result, state, (written,) = runner.forward(inputs, addresses, early)
+    rescales = runner.op.rescales
+    if ahead and not rescales and (saved_tensor_hooks() or is_warming_up(tensors[0])):
+        ahead = ()
+    result, state, pending, ticket = runner.forward(inputs, addresses, ahead, None, is_recorded)
     state.resize_(runner.outputs.saved_bytes)  # without the scratch
     outputs = [*result, state] if runner.several else [result, state]
-    return outputs + [written[0][index] for index in early] if written else outputs
+    if rescales and (written := pending.pop()):
+        outputs += [written[0][index] for index in ahead]
+    if is_recorded:
+        state.untyped_storage().cupy_losses = _Link(runner, pending, ticket)
+    return outputs
 
 
 def _backward(
     op: str, tensors: list[Tensor], state: Tensor, upstream: list[Tensor], wanted: list[int]
 ) -> list[Array]:
     runner, inputs, addresses = prepare(TORCH, _decode(op, tensors)[0])
+    link: _Link | None = getattr(state.untyped_storage(), "cupy_losses", None)
+    if runner.outputs.check:
+        for ticket in [link.ticket] if link else list(open_tickets):
+            if ticket and ticket.awaits_backward:
+                raise_after_backward(ticket)
     results = 1 + len(runner.outputs.more)
-    given, stride = runner.adopt_upstream(one_or_several(upstream[:results]))
-    pending = lend(runner, wanted, upstream[results:]) if len(upstream) > results else []
+    given, stride = checked_upstream(runner, upstream[:results])
+    pending = link.pending if link and link.runner is runner else []
+    if len(upstream) > results:
+        pending = lend(runner, wanted, upstream[results:])
     gradients = runner.backward(inputs, addresses, state, given, stride, wanted, pending)
     return [gradients[index] for index in wanted]
 
 
-def _fake_forward(op: str, tensors: list[Tensor], early: Sequence[int] = ()) -> list[Tensor]:
-    outputs, like = _describe(_decode(op, tensors)[0]), tensors[0]
+def _fake_forward(
+    op: str, tensors: list[Tensor], ahead: Sequence[int] = (), is_recorded: bool = False
+) -> list[Tensor]:
+    call, like = _decode(op, tensors)[0], tensors[0]
+    outputs = _describe(call)
     state = like.new_empty((outputs.saved_bytes,), dtype=torch.uint8)
     results = [_fake(like, spec) for spec in (outputs.result, *outputs.more)]
-    return [*results, state, *(_fake(like, outputs.early[index]) for index in early)]
+    early = [_fake(like, outputs.early[index]) for index in ahead if call[0].rescales]
+    return [*results, state, *early]
 
 
 def _fake_backward(
@@ -133,14 +175,20 @@ def _fake_backward(
 
 class _Call(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, op: str, is_recorded: bool, *tensors: Tensor) -> Array:
+    def forward(ctx: Any, op: str, is_grad_enabled: bool, *tensors: Tensor) -> Array:
         call, given = _decode(op, tensors)
-        ctx.op, ctx.given = op, given
-        ctx.wanted = [given[index] for index in wanted_inputs(ctx.needs_input_grad[2:])]
-        specs = _describe(call).early if is_recorded and call[0].rescales else ()
-        early = ctx.wanted if specs and all(specs[index] for index in ctx.wanted) else []
-        outputs = operators.forward.default(op, tensors, early)
-        results = len(outputs) - len(early) - 1
+        wanted = [given[index] for index in wanted_inputs(ctx.needs_input_grad[2:])]
+        ctx.op, ctx.given, ctx.wanted = op, given, wanted
+        described, is_recorded = _describe(call), is_grad_enabled and bool(wanted)
+        if call[0].rescales:
+            is_ahead = described.early and all(described.early[index] for index in wanted)
+        else:  # a checkpoint within the compiled code shows in one of these two ways
+            is_ahead = not saved_tensor_hooks() and "recompute" not in get_current_meta()
+        ahead = wanted if is_recorded and is_ahead else []
+        outputs = operators.forward.default(op, tensors, ahead, is_recorded)
+        results = 1 + len(described.more)
+        if described.check:
+            watch_if_captured(outputs[results])
         ctx.save_for_backward(*outputs[results:], *tensors)
         return tuple(outputs[:results])
 

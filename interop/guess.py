@@ -5,13 +5,13 @@ A guess affects speed only, so nothing here waits or locks.
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 from collections.abc import Hashable, Iterator
 from functools import cache, lru_cache
 from math import nan
 
 from ..kernels_cu.device import Device
+from .reports import words_at
 
 _SLOTS = 512
 
@@ -19,7 +19,7 @@ _SLOTS = 512
 class Guess:
     def __init__(self, address: int) -> None:
         self.address = address  # backward's kernel writes its upstream value here
-        self._seen = memoryview((ctypes.c_char * 8).from_address(address)).cast("B").cast("d")
+        self._seen = words_at(address, 1).cast("B").cast("d")
         self._seen[0] = nan
         self._value = 1.0
         self._changes = 0  # in a row

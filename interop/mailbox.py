@@ -1,139 +1,238 @@
-"""How a kernel tells the host of a bad label: through host memory, with no copy and no wait."""
+"""How a kernel tells the host of a bad label, and how each such error is raised exactly once.
+
+Each check has a mailbox of its own in host memory, where it leaves any report and then notes that
+it has finished. So the host needs no copy and no event. A report also rings the device's alarm,
+which is all that other calls look at. `checking.py` decides who waits.
+"""
 
 from __future__ import annotations
 
+import atexit
 import ctypes
-import itertools
+import os
+import sys
 import threading
-import weakref
-from collections import defaultdict, deque
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from threading import Thread
 
-import numpy as np
+from ..kernels_cu.device import NOT_READY, Device, Stream
+from ..kernels_cu.simulator import Simulator
+from .reports import FINISHED, FULL, KEPT, STATE, Mail, message_of, words_at
 
-from ..kernels_cu.device import Device
-
-_FULL = 2
-_PER_ALLOCATION = 64
-
-ARGUMENTS = ("target", "lengths", "tokens", "shift_labels", "labels")
-"""What can be checked."""
-
-
-class _Mail(ctypes.Structure):
-    """`Mailbox` in labels.cuh."""
-
-    _fields_ = (
-        ("state", ctypes.c_uint64),
-        ("owner", ctypes.c_int64),
-        ("label", ctypes.c_uint64),
-        ("is_signed", ctypes.c_int64),
-        ("argument", ctypes.c_int64),
-        ("position", ctypes.c_int64),
-        ("classes", ctypes.c_int64),
-        ("rank", ctypes.c_int64),
-        ("shape", ctypes.c_int64 * 8),
-        ("kept", ctypes.c_int64),
-    )
+_PER_ALLOCATION = 256
+LATE = " (found by the deferred check of an earlier call)"
+_CLOSED = memoryview(bytes([1] + [0] * 23)).cast("Q")  # finished, with nothing left to read
 
 
-# Mailboxes are reused but never freed, since a CUDA graph may write to one at any later time.
-_unused: defaultdict[Device, list[_Mail]] = defaultdict(list)
-_orphans: deque[str] = deque(maxlen=16)  # errors of threads that have ended
-_lock = threading.RLock()
-_serials = itertools.count(1)
+@dataclass(eq=False)
+class Error:
+    message: str
+    ticket: Ticket
 
 
-def _read(mail: _Mail) -> tuple[int, str]:
-    """Empties a full mailbox, and returns whom it was for and the message."""
-    label = ctypes.c_int64(mail.label).value if mail.is_signed else mail.label
-    name, index = ARGUMENTS[mail.argument], np.unravel_index(mail.position, mail.shape[: mail.rank])
-    where = f"[{', '.join(map(str, index))}]" if mail.rank else ""
-    if name == "lengths":
-        message = (
-            f"lengths{where} is {label}, but a length must be from 0 to the padded length, "
-            f"{mail.classes - 1}"
-        )
-    else:
-        message = (
-            f"{name}{where} is {label}, out of range for {mail.classes} classes: a label must be "
-            f"at least 0 and below {mail.classes}, or equal to ignore_index"
-        )
-    owner, mail.state = mail.owner, 0
-    return owner, message
+class Ticket:
+    """A claim on a mailbox, for one check or for all that a thread has captured in graphs."""
+
+    waits = False  # the call waits for the check
+    awaits_backward = False  # or its backward does
+    is_collective = False  # and the backward of other processes
+    is_for_graphs = False
+    # The thread that is told. None for a call inside backward, which runs on autograd's thread.
+    owner: Thread | None = None
+    stream: Stream = 0
+    error: Error | None = None
+
+    def __init__(self, post: Post, address: int) -> None:
+        self.post, self.address, self.words = post, address, words_at(address, KEPT + 1)
+
+    def is_clean(self) -> bool:
+        """Whether the check is known to have found nothing."""
+        return bool(self.words[FINISHED] and not self.words[STATE] and not self.error)
+
+    def wait(self, stream: Stream, word: int = FINISHED) -> None:
+        """Until the device has written this word, or the stream has run out of work."""
+        device = self.post.device
+        # The query also lets other threads run, and notices a kernel that has failed.
+        while not self.words[word]:
+            if device.query(stream) != NOT_READY:
+                device.synchronize_stream(stream)
+                return
+
+    def kept(self, stream: Stream) -> int:
+        """Waits for the count of labels that are classes, of a plan that reports it."""
+        self.wait(stream, KEPT)
+        count, self.words[KEPT] = self.words[KEPT] - 1, 0
+        return count
 
 
-class Mailbox:
-    """Belongs to one thread, for one device, and holds the first report that reaches it."""
+class Post:
+    """A device's mailboxes. They are never freed, since a CUDA graph may write at any time."""
 
     def __init__(self, device: Device) -> None:
-        with _lock:
-            unused = _unused[device]
-            if not unused:
-                memory = device.mapped_memory(_PER_ALLOCATION * ctypes.sizeof(_Mail))
-                unused.extend((_Mail * _PER_ALLOCATION).from_address(memory))
-            self.mail = unused.pop()
-        weakref.finalize(self, unused.insert, 0, self.mail)
-        self.address = ctypes.addressof(self.mail)
-        self.kept_address = self.address + _Mail.kept.offset
-        self._state = memoryview(self.mail).cast("B").cast("Q")  # quicker to read than the field
-        self.owner = next(_serials)
-        self.record, self._wait, self._event = device.event()
-        self.take()
+        self.device = device
+        self.free: list[Ticket] = []
+        self._of_graphs: dict[Thread | None, Ticket] = {}
+        self._alarm = device.mapped_memory(8)
+        self.alarm = words_at(self._alarm, 1)
+        self._grow()
 
-    def take(self) -> str | None:
-        if self._state[0] != _FULL:
-            return None
-        owner, message = _read(self.mail)
-        if owner == self.owner:
-            return message
-        _orphans.append(message)
-        return None
+    def _grow(self) -> None:
+        size = ctypes.sizeof(Mail)
+        first = self.device.mapped_memory(_PER_ALLOCATION * size)
+        for address in range(first, first + _PER_ALLOCATION * size, size):
+            Mail.from_address(address).alarm = self._alarm
+            self.free.append(Ticket(self, address))
 
-    def wait(self) -> None:
-        """Waits for the last `record`, and raises what was reported before it."""
-        self._wait()
-        if self._state[0] and (message := self.take()):
-            raise IndexError(message)
+    def take(self) -> Ticket:
+        while True:
+            try:
+                return self.free.pop()
+            except IndexError:
+                collect()
+                if len(self.free) < _PER_ALLOCATION // 2:
+                    self._grow()
 
-
-class _ByDevice(dict[Device, Mailbox]):
-    def __missing__(self, device: Device) -> Mailbox:
-        return self.setdefault(device, Mailbox(device))
+    def for_graphs(self, owner: Thread | None) -> Ticket:
+        if owner not in self._of_graphs:
+            self._of_graphs[owner] = ticket = self.take()
+            ticket.owner, ticket.is_for_graphs = owner, True
+            open_tickets[ticket] = True
+        return self._of_graphs[owner]
 
 
-class _Mailboxes(threading.local):
-    """This thread's, for the calls that wait and for those that do not."""
-
-    def __init__(self) -> None:
-        self.awaited, self.deferred = _ByDevice(), _ByDevice()
-
-
-mailboxes = _Mailboxes()
+posts: list[Post] = []
+open_tickets: dict[Ticket, bool] = {}  # that nobody is waiting for, oldest first
+errors: list[Error] = []  # read, and not yet raised
+_recent: deque[Error] = deque(maxlen=64)  # of calls outside backward
+_lock = threading.RLock()
 
 
-def _late(message: str) -> IndexError:
-    return IndexError(f"{message} (found by the deferred check of an earlier call)")
+@cache
+def post_of(device: Device) -> Post:
+    posts.append(post := Post(device))
+    # Registered after the array library's own, so that it runs while the device still answers.
+    atexit.register(_print_uncollected, post)
+    return post
 
 
-def raise_arrived() -> None:
-    """Raises what this thread's deferred checks have reported so far, without waiting."""
-    for box in mailboxes.deferred.values():
-        if message := box.take():
-            raise _late(message)
+def _read(ticket: Ticket) -> None:
+    if ticket.words[STATE] != FULL:
+        return
+    message = message_of(Mail.from_address(ticket.address))
+    # Checkpointing runs a call again inside backward, where it finds the same error.
+    twins = [each for each in _recent if each.message == message and ticket.owner is None]
+    ticket.error = twins[-1] if twins else Error(message, ticket)
+    if not twins:
+        errors.append(ticket.error)
+        _recent.extend([ticket.error] if ticket.owner else [])
+    ticket.words[STATE] = 0
+
+
+def close(ticket: Ticket) -> None:
+    """Reads a finished check's mailbox, and frees it."""
+    with _lock:
+        _read(ticket)
+        words, ticket.words = ticket.words, _CLOSED
+        words[FINISHED] = 0
+        ticket.post.free.append(Ticket(ticket.post, ticket.address))
+
+
+def collect() -> None:
+    """Reads every open mailbox whose check has finished."""
+    with _lock:
+        for post in posts:
+            post.alarm[0] = 0
+        for ticket in list(open_tickets):
+            if ticket.is_for_graphs:
+                _read(ticket)
+            elif ticket.words[FINISHED]:
+                del open_tickets[ticket]
+                close(ticket)
+
+
+def settle(ticket: Ticket) -> bool:
+    """Waits for an open check, and says whether it has an error to raise.
+
+    An interrupt leaves the mailbox to the kernel, and so nothing for a later call to raise.
+    """
+    with _lock:
+        is_open = open_tickets.pop(ticket, False)
+    if is_open:
+        with ticket.post.device.made_current():
+            ticket.wait(ticket.stream)
+        collect()  # first, since this may be a repeat of an earlier check
+        close(ticket)
+    return ticket.error in errors
+
+
+def raise_errors(first: Ticket, remark: str, device: Device, stream: Stream) -> None:
+    """Raises this check's error, with all that its thread's other checks in this stream find.
+
+    A batch often spoils several losses, and none of them may stop the next step.
+    """
+    origin = first.error.ticket if first.error else first  # which differs for a repeat
+    owners = origin.owner or threading.current_thread(), None
+    with device.made_current():
+        for ticket in list(open_tickets):
+            if ticket.owner in owners and ticket.post.device is device:
+                ticket.wait(stream)
+    _raise_together(lambda ticket: ticket.owner in owners, first.error, remark)
+
+
+def _take_errors(is_chosen: Callable[[Ticket], bool]) -> list[Error]:
+    with _lock:
+        collect()
+        chosen = [error for error in errors if is_chosen(error.ticket)]
+        errors[:] = [error for error in errors if error not in chosen]
+    return chosen
+
+
+def _raise_together(
+    is_chosen: Callable[[Ticket], bool], first: Error | None = None, remark: str = LATE
+) -> None:
+    if chosen := _take_errors(is_chosen):
+        first = first if first in chosen else chosen[0]
+        raised = IndexError(first.message + remark)
+        for other in chosen:
+            if other is not first:
+                raised.add_note(f"Another call: {other.message}")
+        raise raised
 
 
 def raise_pending_errors() -> None:
-    """Waits for the GPU, then raises the IndexError of a deferred label check, if there is one.
+    """Waits for the GPU, then raises the IndexError of any label check that nobody waited for.
 
     It covers the calls and CUDA graphs of this thread, and of threads that have ended. Each error
     is raised once.
     """
-    for device in list(_unused):
-        device.synchronize()
-    raise_arrived()
-    with _lock:
-        for mail in itertools.chain.from_iterable(map(list, _unused.values())):
-            if mail.state == _FULL:
-                _orphans.append(_read(mail)[1])
-        if _orphans:
-            raise _late(_orphans.popleft())
+    for post in list(posts):
+        post.device.synchronize()
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    _raise_together(lambda ticket: ticket.owner not in others)
+
+
+def _print_uncollected(post: Post) -> None:
+    if post not in posts:  # in a forked process
+        return
+    mine = [ticket for ticket in open_tickets if ticket.post is post]
+    if any(ticket.is_for_graphs or not ticket.words[FINISHED] for ticket in mine):
+        with suppress(RuntimeError):  # a failed device has been reported by whatever met it
+            post.device.synchronize()
+    for error in _take_errors(lambda ticket: ticket.post is post):
+        print(f"cupy_losses: nothing raised this IndexError: {error.message}", file=sys.stderr)
+
+
+def _forget_the_parent() -> None:
+    """Its errors are its own, and a forked process does not inherit a GPU's mapped memory."""
+    global _lock
+    _lock = threading.RLock()
+    posts[:] = [post for post in posts if isinstance(post.device, Simulator)]
+    open_tickets.clear()
+    errors.clear()
+
+
+os.register_at_fork(after_in_child=_forget_the_parent)

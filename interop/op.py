@@ -9,12 +9,20 @@ from typing import Any, NamedTuple, Protocol
 
 from ..kernels_cu.device import Stream
 from .backend import Array as Array
+from .mailbox import Ticket
 from .site import Site
 from .spec import Spec
 
 Specs = tuple[Spec | None, ...]  # one for each input; None where it was left out
 Options = tuple[Any, ...]
 Addresses = Sequence[Any]  # 0 for no array; an input given as a number is that float
+
+
+class Check(NamedTuple):
+    """How an op that checks labels or lengths tells of a bad one: see checking.py."""
+
+    mode: str  # its `check` option
+    is_collective: bool = False  # other processes make the same call
 
 
 class Outputs(NamedTuple):
@@ -26,6 +34,7 @@ class Outputs(NamedTuple):
     address of the result, of the upstream gradient (0 where there is none) and of its stride."""
     early: Specs = ()
     """Of an op that `rescales`: the arrays in which forward leaves each gradient."""
+    check: Check | None = None
 
 
 class Forward(NamedTuple):
@@ -39,7 +48,7 @@ class Forward(NamedTuple):
     assumed: float = nan
     saved: int = 0
     scratch: int = 0
-    capturing: bool = False
+    ticket: Ticket | None = None  # where the check reports, if the op has one
     input_arrays: Sequence[Array] = ()
     result_array: Array = None
     state: Array = None  # the saved bytes, and then the scratch

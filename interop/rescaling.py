@@ -13,7 +13,7 @@ from math import isnan, nan
 from typing import Any
 
 from .op import Addresses, Array, Op, Options, Specs
-from .runner import Gradients, Pending, Runner, Wanted, Written
+from .runner import Forwarded, Gradients, Pending, Runner, Wanted, Written
 from .site import Site
 
 
@@ -43,11 +43,14 @@ class RescalingRunner(Runner):
         addresses: Addresses,
         wanted: Wanted = (),
         assumed: float | None = None,
-    ) -> tuple[Array, Array, Pending]:
-        result, state, (written,) = super().forward(inputs, addresses, wanted, 1.0)
+        is_recorded: bool = False,
+    ) -> Forwarded:
+        result, state, (written,), late = super().forward(
+            inputs, addresses, wanted, 1.0, is_recorded
+        )
         if written and (stream := self._stream()) and self._device.is_capturing(stream):
             written = _Lent(written)
-        return result, state, [written]
+        return result, state, [written], late
 
     def backward(self, inputs: Sequence[Array], *rest: Any) -> Gradients:
         return super().backward(inputs, *rest)[: len(inputs)]

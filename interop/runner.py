@@ -13,8 +13,9 @@ from math import nan
 from typing import Any
 
 from .backend import Backend, library_of, place_name
+from .checking import Checking, raise_arrived
 from .guess import guess_for
-from .mailbox import mailboxes, raise_arrived
+from .mailbox import Ticket
 from .op import Addresses, Array, Backward, Forward, Op, Options, Specs
 from .site import Site
 from .spec import ITEMSIZE, NUMBER, Spec, dense, is_laid_out_like
@@ -25,6 +26,7 @@ Written = tuple[Gradients, Addresses, float]  # their addresses, and the upstrea
 Pending = list[Written | None]
 """What forward leaves for the first backward, which takes it out: whoever gets the buffers may
 change them."""
+Forwarded = tuple[Array, Array, Pending, Ticket | None]
 
 _named = tuple.__new__  # makes a NamedTuple without its constructor, which is Python
 
@@ -49,6 +51,7 @@ class Runner:
         self.differentiable = frozenset(i for i, spec in enumerate(outputs.gradients) if spec)
         self._one_pass = frozenset(() if overwrites else plan.one_pass)
         self.guess = guess_for(device, (op, plan.guess_key)) if self._one_pass else None
+        self._checking = outputs.check and Checking(site, outputs.check)
 
         self._device, self._place, self._stream = device, place, backend.stream_getter(place)
         self._new_result = backend.allocator(outputs.result, place)
@@ -69,19 +72,20 @@ class Runner:
         addresses: Addresses,
         wanted: Wanted = (),
         assumed: float | None = None,
-    ) -> tuple[Array, Array, Pending]:
-        """The result, the saved state, and perhaps the `wanted` gradients.
+        is_recorded: bool = False,
+    ) -> Forwarded:
+        """The result, the saved state, perhaps the `wanted` gradients, and any unfinished check.
 
         They are written for an upstream value of `assumed` or, given None, for a guess of it.
+        `is_recorded` promises that any backward will settle that check.
         """
-        device, address = self._device, self._address
+        device, address, checking = self._device, self._address, self._checking
         if device.current_index() != device.index:
             with device.made_current():
-                return self.forward(inputs, addresses, wanted, assumed)
-        if mailboxes.deferred:
-            raise_arrived()
+                return self.forward(inputs, addresses, wanted, assumed, is_recorded)
         stream = self._stream()
         capturing = stream != 0 and device.is_capturing(stream)
+        ticket = checking.start(stream, capturing, is_recorded) if checking else None
         result, state = self._new_result(), self._new_state()
         saved = address(state)
         # A graph's backward may be replayed alone, when its buffer no longer holds the guess.
@@ -91,12 +95,18 @@ class Runner:
             wanted, assumed = (), nan
         written = gradients, to, _ = self._allocate_gradients(inputs, wanted, assumed)
         at, scratch = self._locate(result), saved + self._scratch_offset
-        call = stream, addresses, at, to, assumed, saved, scratch, capturing, inputs, result, state
+        call = stream, addresses, at, to, assumed, saved, scratch, ticket, inputs, result, state
         made = self.plan.forward(_named(Forward, call))
         if self._retain:
             results = result if self.several else (result,)
             self._retain(stream, capturing, inputs, (*results, state, *gradients, *(made or ())))
-        return result, state, [written if wanted else None]
+        if capturing:
+            ticket = None
+        elif checking and ticket:
+            ticket = checking.finish(ticket, stream)
+        else:
+            raise_arrived(self._site, stream)
+        return result, state, [written if wanted else None], ticket
 
     def backward(
         self,

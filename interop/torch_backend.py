@@ -25,10 +25,15 @@ def _group_named(name: Any) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined]
 
 
+def _is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 class TorchBackend(Backend):
     array_type = Tensor
     adds_bias = True
     address = staticmethod(Tensor.data_ptr)
+    is_in_backward = staticmethod(_is_in_backward)
 
     def adopt(self, values: tuple[Array, ...]) -> tuple[Array, ...]:
         # A negated view is stored with the other sign.

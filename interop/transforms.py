@@ -90,7 +90,7 @@ def vjp(
     chosen, wanted = _inputs_at(bind, call[0], len(args), range(len(args)))
     runner, inputs, addresses = prepare(backend_for(call), call)
     wanted = tuple(runner.differentiable.intersection(wanted))
-    result, state, pending = runner.forward(inputs, addresses, wanted)
+    result, state, pending, _ = runner.forward(inputs, addresses, wanted)
     return result, functools.partial(
         _pull_back, runner.backend, call, state, pending, wanted, chosen
     )
@@ -126,7 +126,7 @@ def value_and_grad(
                 f"value_and_grad needs a scalar, but {runner.op.name} returns shape {shape} here: "
                 f"choose another reduction, or use vjp"
             )
-        result, state, pending = runner.forward(inputs, addresses, wanted, 1.0)
+        result, state, pending, _ = runner.forward(inputs, addresses, wanted, 1.0)
         if pending[0] and not runner.op.rescales:
             gradients = pending[0][0]
         else:

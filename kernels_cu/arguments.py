@@ -31,6 +31,7 @@ class Arguments:
         self._source = re.sub(r"//.*", "", source)
         self._kernel = kernel
         name = self._find(rf"\b{kernel}\(const (?:__grid_constant__ )?(\w+) \w+\)", "the kernel")
+        self._nested: set[str] = set()
         self._fields = self._read_struct(name)
 
     def _find(self, pattern: str, what: str) -> str:
@@ -47,6 +48,8 @@ class Arguments:
             kind, pointer, field, length = match.groups()
             count = int(self._find(rf"constexpr int {length} = (\d+)", length)) if length else 1
             fields[field] = ("Q" if pointer else self._codes_of(kind)) * count
+            if not pointer and f"struct {kind} " in self._source:
+                self._nested.add(field)
         return fields
 
     def _codes_of(self, kind: str) -> str:
@@ -63,8 +66,14 @@ class Arguments:
 
         An array or nested struct is given as a flat sequence, which is padded with zeros. `slots`
         gives other codes to a per-call array of `u64`, such as "Qd" for an address and a double.
+        A nested struct at the very end is given as bytes, or else is all zeros.
         """
-        names = list(self._fields)
+        names, ending = list(self._fields), ""
+        if names[-1] in self._nested and names[-1] not in fixed:
+            last = names.pop()
+            is_given = last in per_call[-1:]
+            ending = f"0q{struct.calcsize(self._fields[last])}{'s' if is_given else 'x'}"
+            per_call = per_call[:-1] if is_given else per_call
         leading = names[: len(fixed)]
         if set(leading) != set(fixed) or names[len(fixed) :] != list(per_call):
             raise TypeError(f"{self._kernel} takes {names}, but got {[*fixed, *per_call]}")
@@ -82,7 +91,9 @@ class Arguments:
                 raise TypeError(f"{self._kernel}: {name} cannot hold {codes!r}")
         _require_words(self._kernel, "the first per-call field", tail[:1])
         try:
-            return Packer(struct.pack(f"{head}0q", *values), struct.Struct(f"{tail}0q").pack)
+            return Packer(
+                struct.pack(f"{head}0q", *values), struct.Struct(f"{tail}{ending}0q").pack
+            )
         except struct.error as error:
             raise TypeError(f"{self._kernel}: cannot pack {leading}: {error}") from None
 

@@ -70,10 +70,15 @@ struct Args {
   i64 upstream_stride;  // 0 or 1
   double* hint;         // backward only: where the host learns the upstream value
   void* more;           // for OWN_MATH; the Shard; with kSelects, each position's share of the loss
+  CheckArgs check;      // forward only: all zeros, unless this kernel is to check the labels too
 };
 
 DEVICE bool wants_gradient(const Args& a) { return a.input_grad || (kSoft && a.target_grad); }
 DEVICE bool has_totals(const Args& a) { return a.upstream && a.saves_totals; }
+DEVICE double mean_of(const Args& a, double sum) { return sum / a.saved->denominator; }
+DEVICE void check_if_asked(const Args& a) {
+  if (!kSharded && a.check.header) check_in_each_block(a.check);
+}
 
 DEVICE const Shard& shard_of(const Args& a) { return *static_cast<const Shard*>(a.more); }
 
@@ -383,13 +388,6 @@ struct Gradient {
   }
 };
 
-// Ends forward, with each thread's share of a reduced loss.
-template <bool kOnlyFirstThread> DEVICE void store_block_loss(const Args& a, double loss_sum) {
-  if (a.upstream || !a.reduced) return;
-  if constexpr (!kOnlyFirstThread) loss_sum = block_reduce(loss_sum, 0.0, Sum());
-  if (threadIdx.x < 32) publish_block_loss(loss_sum, static_cast<double*>(a.losses), a.saved, a.total);
-}
-
 // Some positions, and which of how many blocks that share them this one is.
 struct Range {
   int group;
@@ -411,6 +409,7 @@ struct Math {
 
   // `body` takes a range, and this thread's share of the loss to add to.
   template <class Body> static DEVICE void each_range(const Args& a, Body body) {
+    check_if_asked(a);
     if (gradient_is_ready(a)) return;
     double loss_sum = 0;
     body(Range{0, 0, a.positions.count, in_order(a, blockIdx.x, gridDim.x), gridDim.x}, loss_sum);

@@ -42,4 +42,7 @@ DEVICE void differentiate_piece(const Args& a, const Gradient& gradient, Piece<N
 #include "rows.cuh"
 
 extern "C" __global__ void CLUSTER_DIMS __launch_bounds__(kThreads, kResidentBlocks)
-cross_entropy(const __grid_constant__ Args a) { process_rows(a); }
+cross_entropy(const __grid_constant__ Args a) {
+  check_if_asked(a);
+  process_rows(a);
+}

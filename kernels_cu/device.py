@@ -19,6 +19,8 @@ Stream = int  # a cudaStream_t; 0 is the default stream, and the simulator's onl
 Function = Callable[[Extent, Extent, tuple[Any, ...], int, Any], None]  # as CuPy launches
 Launch = Callable[..., None]  # takes the stream, then the per-call fields
 
+NOT_READY = 600  # cudaErrorNotReady
+
 
 class Kernel(NamedTuple):
     """A compiled kernel of one device."""
@@ -35,20 +37,14 @@ class Kernel(NamedTuple):
         return self.device.repeater(self.function, packer, blocks, threads, shared)
 
 
-class Event(NamedTuple):
-    """A point in a stream that the host can wait for."""
-
-    record: Callable[[Stream], object]
-    wait: Callable[[], object]
-    owner: object = None
-
-
 class Device(ABC):
     # These run on every call, so they are attributes that can be functions written in C.
     index: int
     current_index: Callable[[], int]  # of the calling thread's current device
     wrap_stream: Callable[[Stream], Any]  # into what a Function takes
     is_capturing: Callable[[Stream], bool]  # into a CUDA graph; not for the default stream
+    query: Callable[[Stream], int]  # 0 if it is idle, NOT_READY if it is busy, or another error
+    synchronize_stream: Callable[[Stream], object]
 
     def __init__(self, limits: DeviceLimits) -> None:
         self.limits = limits
@@ -98,9 +94,6 @@ class Device(ABC):
     @abstractmethod
     def mapped_memory(self, size: int) -> int:
         """The address of zeroed host memory that kernels can write. It is never freed."""
-
-    @abstractmethod
-    def event(self) -> Event: ...
 
     @abstractmethod
     def synchronize(self) -> None: ...

@@ -71,7 +71,7 @@ DEVICE i64 in_result(const DiceArgs& a, i64 group, i64 c) { return group * (a.cl
 
 // The slopes of a reduced loss are for an upstream value of 1, and forward saves them.
 extern "C" __global__ void __launch_bounds__(1024) dice_result(const DiceArgs a) {
-  if (threadIdx.x == 0) *a.header = {1, Acc(a.replicas * entropy_factor(a)), Acc(is_spoiled(a)), 0};
+  if (threadIdx.x == 0) *a.header = {1, Acc(a.replicas * entropy_factor(a)), Acc(is_spoiled(a))};
   struct Terms { double dice, entropy; } terms = {};
   const double spoiled = is_spoiled(a) ? not_a_number<double>() : 0;
   for (i64 i = threadIdx.x; i < a.groups * a.classes; i += blockDim.x) {

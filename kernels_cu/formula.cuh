@@ -44,7 +44,7 @@ struct Args {
   Acc assumed;
   const Acc* denominator;  // replaces `inverse`, unless it is null
   void* losses;            // forward only: a double for each block, or a Result for each position
-  Acc* total;              // forward only: the reduced loss, if the grid is one block
+  Acc* total;              // forward only: the reduced loss, if this kernel is to finish it
   const Result* upstream;  // backward only
   i64 upstream_stride;
   double* hint;
@@ -72,6 +72,7 @@ DEVICE bool wants_gradient(const Args& a) {
 }
 
 DEVICE Acc inverse_denominator(const Args& a) { return a.denominator ? 1 / *a.denominator : Acc(a.inverse); }
+DEVICE double mean_of(const Args& a, double sum) { return a.denominator ? sum / *a.denominator : sum * a.inverse; }
 
 // Values as dual numbers that change along the one numbered `along`, or along none.
 template <int N> struct Duals {
@@ -82,12 +83,3 @@ template <int N> struct Duals {
     for (int k = 0; k < N; ++k) of[k] = real(values[k], k == along);
   }
 };
-
-// Ends forward, with each thread's share of a reduced loss.
-template <bool kOnlyFirstThread> DEVICE void store_block_loss(const Args& a, double loss_sum) {
-  if (a.upstream || !a.reduced) return;
-  if constexpr (!kOnlyFirstThread) loss_sum = block_reduce(loss_sum, 0.0, Sum());
-  if (threadIdx.x != 0) return;
-  if (a.total) *a.total = Acc(loss_sum * inverse_denominator(a));
-  else static_cast<double*>(a.losses)[blockIdx.x] = loss_sum;
-}

@@ -18,7 +18,7 @@ except ImportError as error:
     ) from error
 
 from .arguments import Packer
-from .device import Device, Event, Function, Kernel, Launch, Stream
+from .device import Device, Function, Kernel, Launch, Stream
 from .limits import DeviceLimits, KernelLimits
 from .sources import NVRTC_OPTIONS, CompileError
 
@@ -34,6 +34,7 @@ class Gpu(Device):
     def __init__(self, index: int) -> None:
         self.index, self.current_index = index, runtime.getDevice
         self.wrap_stream, self.is_capturing = _external_stream, runtime.streamIsCapturing
+        self.query, self.synchronize_stream = runtime.streamQuery, runtime.streamSynchronize
         properties = runtime.getDeviceProperties(index)
         super().__init__(
             DeviceLimits(
@@ -92,12 +93,6 @@ class Gpu(Device):
             address: int = runtime.hostAlloc(size, _PORTABLE_AND_MAPPED)
         ctypes.memset(address, 0, size)
         return address
-
-    def event(self) -> Event:
-        with self.made_current():
-            event = cupy.cuda.Event(disable_timing=True)
-        record, wait = runtime.eventRecord, runtime.eventSynchronize
-        return Event(partial(record, event.ptr), partial(wait, event.ptr), event)
 
     def synchronize(self) -> None:
         cupy.cuda.Device(self.index).synchronize()

@@ -27,17 +27,18 @@ DEVICE int classify(Label label, const LabelRule& rule) {
 struct alignas(16) Header {
   Acc denominator, inverse;
   Acc spoiled;  // 1 where a bad label makes the one reduced loss NaN
-  Choose<sizeof(Acc) == 8, u64, u32> finished_blocks;
+  Acc unused;
 };
 
-// A mailbox in host memory, read by interop/mailbox.py.
+// Host memory, read by interop/reports.py.
 struct Mailbox {
-  u64 state;  // 0 empty, 1 being written, 2 full
-  i64 owner;
+  u64 finished;
+  u64 state;  // of the report: 0 empty, 1 being written, 2 full
+  u64 kept;   // 1 more than the labels that are classes, for a plan that asks
+  u64* alarm;
   u64 label;
   i64 is_signed, argument, position, classes, rank;
   i64 shape[kMaxAxes];
-  i64 kept;  // no part of a report: how many labels are classes, for a plan that asks
 };
 
 struct Census {
@@ -64,8 +65,7 @@ struct CheckArgs {
   double denominator;  // unless the weights or `normalizer` give it
   Census* censuses;
   Header* header;
-  Mailbox* mailbox;
-  i64 owner;
+  Mailbox* mailbox;  // or null
 };
 
 DEVICE Census merge_censuses(const Census& a, const Census& b) {
@@ -76,11 +76,12 @@ DEVICE Choose<kWeighted, Acc, int> weight_of(const CheckArgs& a, int label) {
   return label < 0 ? 0 : kWeighted && a.weight ? widen(a.weight[label * a.weight_stride]) : 1;
 }
 
-// The first report stays until the host has read it.
+DEVICE void tell_host(u64& word, u64 value) { *static_cast<volatile u64*>(&word) = value; }
+
+// A graph's replays share a mailbox, where the first report stays until the host has read it.
 template <class AnyArgs> DEVICE void report_bad_label(const AnyArgs& a, u64 label, i64 position, i64 classes) {
   if (atomicCAS(&a.mailbox->state, 0ull, 1ull) != 0) return;
   Mailbox& mail = *a.mailbox;
-  mail.owner = a.owner;
   mail.label = label;
   mail.is_signed = Label(-1) < Label(1);
   mail.argument = a.argument;
@@ -88,14 +89,16 @@ template <class AnyArgs> DEVICE void report_bad_label(const AnyArgs& a, u64 labe
   mail.classes = classes;
   mail.rank = a.rank;
   for (int d = 0; d < kMaxAxes; ++d) mail.shape[d] = a.shape[d];
-  __threadfence_system();  // the host may look at any time: the fields arrive before the state
-  *static_cast<volatile u64*>(&mail.state) = 2;
+  // The host may look at any time, so each word arrives after all that it vouches for.
+  __threadfence_system(), tell_host(mail.state, 2);
+  __threadfence_system(), tell_host(mail.finished, 1);
+  __threadfence_system(), tell_host(*mail.alarm, 1);
 }
 
 template <class AnyArgs> DEVICE void write_header(const AnyArgs& a, double weight, bool bad) {
   double denominator = a.divide_by_weight ? weight : a.denominator;
   if (a.normalizer) denominator = double(widen(*a.normalizer));
-  *a.header = {Acc(denominator), Acc(1 / denominator), Acc(bad && a.reduced), 0};
+  *a.header = {Acc(denominator), Acc(1 / denominator), Acc(bad && a.reduced)};
 }
 
 // A position's number in C order.
@@ -114,7 +117,31 @@ DEVICE i64 in_c_order(const CheckArgs& a, i64 number) {
 DEVICE void conclude_check(const CheckArgs& a, const Census& census) {
   const bool bad = census.first_bad < a.positions.count;
   write_header(a, census.weight, bad);
+  if (!a.mailbox || blockIdx.x != 0) return;
   if (bad) report_bad_label(a, u64(a.labels[locate(a.positions, census.first_bad).of[0]]), in_c_order(a, census.first_bad), a.rule.classes);
+  else tell_host(a.mailbox->finished, 1);
+}
+
+// Adds the labels from `least` on to a census, one by one, as the thread numbered `thread` of `step`.
+DEVICE void check_singly(const CheckArgs& a, i64 least, i64 thread, i64 step, Census& census) {
+  constexpr int kInFlight = 4;
+  const i64 count = a.positions.count;
+#pragma unroll 1
+  for (i64 last = count - 1 - thread; last >= least; last -= kInFlight * step) {
+    Label labels[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      labels[i] = a.labels[locate(a.positions, larger(last - i * step, 0ll)).of[0]];
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight && last - i * step >= least; ++i) {
+      const i64 number = last - i * step;
+      const int label = a.steps && number % a.steps == 0 ? kIgnored : classify(labels[i], a.rule);
+      if (a.checked) a.checked[a.steps ? (number ? number : count) - 1 : number] = label;
+      if (label == kBad) census.first_bad = smaller(census.first_bad, number);
+      census.weight += weight_of(a, label);
+    }
+  }
 }
 
 // What a run of N labels adds to a census, and their classes.
@@ -153,7 +180,6 @@ template <int N> struct CheckedRun {
 };
 
 extern "C" __global__ void __launch_bounds__(1024) check_labels(const __grid_constant__ CheckArgs a) {
-  constexpr int kInFlight = 4;
   const i64 count = a.positions.count;
   const Census none = {0, count};
   Census census = none;
@@ -171,21 +197,7 @@ extern "C" __global__ void __launch_bounds__(1024) check_labels(const __grid_con
     if (run.first_bad < kWidth) census.first_bad = smaller(census.first_bad, first + run.first_bad);
     census.weight += run.weight;
   }
-  for (i64 last = count - 1 - thread; last >= packed; last -= kInFlight * step) {
-    Label labels[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      labels[i] = a.labels[locate(a.positions, larger(last - i * step, 0ll)).of[0]];
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight && last - i * step >= packed; ++i) {
-      const i64 number = last - i * step;
-      const int label = a.steps && number % a.steps == 0 ? kIgnored : classify(labels[i], a.rule);
-      if (a.checked) a.checked[a.steps ? (number ? number : count) - 1 : number] = label;
-      if (label == kBad) census.first_bad = smaller(census.first_bad, number);
-      census.weight += weight_of(a, label);
-    }
-  }
+  check_singly(a, packed, thread, step, census);
   census = block_reduce(census, none, merge_censuses);
   if (threadIdx.x != 0) return;
   if (a.parts == 1) conclude_check(a, census);
@@ -201,20 +213,13 @@ extern "C" __global__ void __launch_bounds__(1024) merge_checks(const __grid_con
   if (threadIdx.x == 0) conclude_check(a, census);
 }
 
-// Ends a main kernel, in the first warp of each block, whose first thread has the block's loss.
-// Given `total`, the block that comes last also does the work of total_loss. Which block that is
-// changes nothing in the order of the sum.
-DEVICE void publish_block_loss(double loss, double* sums, Header* header, Acc* total) {
-  if (threadIdx.x == 0) sums[blockIdx.x] = loss;
-  if (!total) return;
-  int is_last = 0;
-  if (threadIdx.x == 0) {
-    __threadfence();  // the sum is visible before the count
-    is_last = atomicAdd(&header->finished_blocks, 1) == gridDim.x - 1;
-    __threadfence();  // and is read after it
-  }
-  __syncwarp();
-  if (!lanes_reduce<32>(is_last, Sum())) return;
-  const double sum = lanes_reduce<32>(sum_strided<8>(sums, gridDim.x, 32), Sum());
-  if (threadIdx.x == 0) *total = Acc(sum / header->denominator);
+// Starts a small main kernel, in place of a launch of check_labels. Blocks cannot wait for each
+// other, so each checks all the labels, and all write the same values.
+DEVICE void check_in_each_block(const CheckArgs& a) {
+  const Census none = {0, a.positions.count};
+  Census census = none;
+  check_singly(a, 0, threadIdx.x, blockDim.x, census);
+  census = block_reduce(census, none, merge_censuses);
+  if (threadIdx.x == 0) conclude_check(a, census);
+  __syncthreads();  // the header and the checked labels are in place
 }

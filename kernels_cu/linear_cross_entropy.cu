@@ -20,7 +20,7 @@ struct ListArgs {
   int* rows;  // of the slots
   Checked* slot_labels;
   int* counts;  // of the kept rows of each block, if there are several
-  i64* kept;    // in host memory, or null
+  Mailbox* mailbox;  // for the count of all kept rows, or null
 };
 
 // Forward differentiates for an upstream value of 1, but in float16 at the largest scale at which no
@@ -97,7 +97,7 @@ extern "C" __global__ void __launch_bounds__(1024) list_rows(const __grid_consta
     }
   }
   if (blockIdx.x + 1 < gridDim.x) return;
-  if (threadIdx.x == 0 && a.kept) *a.kept = kept;
+  if (threadIdx.x == 0 && a.mailbox) tell_host(a.mailbox->kept, kept + 1);
   choose_scale(a);
 }
 

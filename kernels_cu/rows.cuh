@@ -17,11 +17,12 @@
 //   input_of<k>(a), operand k; gradient_of<k>(a), operand gradient_operand(k), null if not wanted
 //   Piece<N>, with pack<k>(): N neighbouring elements of each array
 //   Position; Stats, which merge and finish into Totals; Gradient
-//   add_piece and differentiate_piece; store_block_loss
+//   add_piece and differentiate_piece; what store_block_loss needs
 // A loss with sums that need the Totals gives process_rows their type, which merges as Stats do.
 #pragma once
 #include "one_pass.cuh"
 #include "pack.cuh"
+#include "total.cuh"
 
 constexpr int kWidth = 16 / sizeof(Real);
 constexpr int kCluster = kGroup * kRowsPerBlock / kThreads;

@@ -14,6 +14,8 @@ import cupy_losses as cl
 from cupy_losses.interop import prepare
 from cupy_losses.kernels_cu import simulator
 
+from .busy import busy_stream
+
 HAS_GPU = torch.cuda.is_available() and find_spec("cupy") is not None
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 if HAS_GPU:
@@ -57,6 +59,9 @@ class Backend:
     @property
     def kernel_device(self):
         return simulator.current if self.device == "cpu" else gpu(0)
+
+    def busy(self):
+        return busy_stream(self.device)
 
     @contextmanager
     def limited(self, **changes):

@@ -1,7 +1,9 @@
 """Losses over several gloo processes, which share the GPU where there is one."""
 
 import copy
+from contextlib import nullcontext
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ import torch.distributed as dist
 import cupy_losses as cl
 
 from . import segmentation_reference as reference
+from .busy import busy_stream
 from .reference import assert_close, cross_entropy, differentiate
 
 
@@ -17,6 +20,20 @@ def join(rank, size, folder):
     address, timeout = f"file://{folder}/store", timedelta(seconds=120)
     dist.init_process_group("gloo", address, timeout, world_size=size, rank=rank)
     torch.manual_seed(0)
+
+
+def check_ddp_after_an_error(rank, model, x, labels, device):
+    def gradient_of(labels):
+        model.zero_grad()
+        cl.cross_entropy(model(x), labels).backward()
+        return model.module.weight.grad.clone()
+
+    expected, bad = gradient_of(labels), labels + 4 * rank
+    for _ in range(2):
+        raises = pytest.raises(IndexError, match="this step's forward") if rank else nullcontext()
+        with busy_stream(device), raises:
+            gradient_of(bad)
+        assert_close(gradient_of(labels), expected)
 
 
 def dice_worker(rank, folder, device):
@@ -53,6 +70,7 @@ def dice_worker(rank, folder, device):
             shared(logits, labels.clamp_min(4))
     else:
         assert shared(logits, labels).isnan()
+    check_ddp_after_an_error(rank, model, x[own], labels[own].clamp_min(0), device)
     dist.destroy_process_group()
 
 
@@ -101,6 +119,17 @@ def shard_worker(rank, folder, device):
         with pytest.raises(IndexError, match=f"is {label}"):
             cl.raise_pending_errors()
     assert cl.vocab_parallel_cross_entropy(shard, labels).isfinite()
+
+    # With a backward to come no process raises before it, whether or not its own stream is idle.
+    shard = shard.clone().requires_grad_()
+    for has_backward in (True, False):
+        with busy_stream(device) if rank else nullcontext():
+            loss = cl.vocab_parallel_cross_entropy(shard, bad)
+            cl.mse_loss(shard, shard)
+        following = partial(cl.vocab_parallel_cross_entropy, shard, labels)
+        with pytest.raises(IndexError, match="is -1"):
+            (loss.backward if has_backward else following)()
+        following().backward()
     dist.destroy_process_group()
 
 

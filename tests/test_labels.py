@@ -1,8 +1,6 @@
 """Labels of every type, and what a bad one does."""
 
-import gc
 import re
-import threading
 
 import pytest
 import torch
@@ -76,52 +74,6 @@ def test_a_bad_label_of_one_dimensional_input(backend):
 def test_any_label_is_bad_without_classes(backend):
     with pytest.raises(IndexError, match="for 0 classes"):
         call(backend, tensor([0]), classes=0)
-
-
-@pytest.mark.parametrize("reduction", ["mean", "sum"])
-def test_deferred_error_comes_once_from_the_next_call(backend, reduction):
-    args, options = (
-        (torch.randn(3, 3), tensor([0, 5, 1])),
-        {"reduction": reduction, "check": "deferred"},
-    )
-    loss, [gradient] = backend.differentiate(cl.cross_entropy, args, **options)
-    assert loss.isnan()
-    assert not gradient.any()
-    with pytest.raises(IndexError, match=r"target\[1\] is 5.*earlier call"):
-        call(backend, tensor([0]))
-    assert call(backend, tensor([0])).isfinite()
-
-
-def test_raise_pending_errors(backend):
-    cl.cross_entropy(*backend.arrays(torch.zeros(2, 3), tensor([4, 0])), check="deferred")
-    with pytest.raises(IndexError, match=r"target\[0\] is 4"):
-        cl.raise_pending_errors()
-    cl.raise_pending_errors()
-
-
-def in_a_thread(function):
-    results = []
-    thread = threading.Thread(target=lambda: results.append(function()))
-    thread.start()
-    thread.join()
-    return results[0]
-
-
-def test_a_deferred_error_stays_with_its_thread(backend):
-    call(backend, tensor([4]), check="deferred")
-    assert in_a_thread(lambda: call(backend, tensor([0]), check="deferred")).isfinite()
-    with pytest.raises(IndexError, match="is 4"):
-        call(backend, tensor([0]))
-
-
-@pytest.mark.parametrize("later_threads", [0, 200], ids=["at once", "after its mailbox is reused"])
-def test_the_error_of_an_ended_thread_is_not_lost(backend, later_threads):
-    assert in_a_thread(lambda: call(backend, tensor([9]), check="deferred")).isnan()
-    gc.collect()
-    for _ in range(later_threads):
-        assert in_a_thread(lambda: call(backend, tensor([0]), check="deferred")).isfinite()
-    with pytest.raises(IndexError, match="is 9"):
-        cl.raise_pending_errors()
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int64])

@@ -1,6 +1,7 @@
 """The gradient that forward writes ahead for a guessed upstream value, and writing in place."""
 
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 import cupy_losses as cl
 from cupy_losses._cross_entropy_plan import CrossEntropyPlan
 from cupy_losses.interop import guess, prepare
+from cupy_losses.interop.runner import Runner
+from cupy_losses.kernels_cu.device import Kernel
 
 from . import reference
 from .reference import assert_close, assert_same_bits
@@ -66,6 +69,75 @@ def test_nothing_is_written_where_no_gradient_is_wanted(torch_backend, guesses):
     cl.cross_entropy(logits, labels, inplace_backward=True)
     checkpoint(cl.cross_entropy, logits, labels, use_reentrant=False)
     assert guesses == [None] * 5
+
+
+def test_compiled_code_guesses_too_but_not_in_a_checkpoint(torch_backend, guesses):
+    def halved(logits, labels):
+        return cl.cross_entropy(logits, labels) / 2
+
+    def checkpointed(function):
+        return lambda *tensors: checkpoint(function, *tensors, use_reentrant=False)
+
+    def guesses_of(function):
+        torch.compiler.reset()
+        guesses.clear()
+        for _ in range(2):
+            logits, labels = torch_backend.arrays(*(args := sample()))
+            loss = function(logits.requires_grad_(), labels)
+            _, [expected] = reference.differentiate(reference.cross_entropy, args)
+            for _ in range(2):
+                assert_close(torch.autograd.grad(loss, logits, retain_graph=True)[0], expected / 2)
+        return set(guesses)
+
+    compiled = partial(torch.compile, fullgraph=True, backend="aot_eager")
+    assert guesses_of(compiled(halved)) == {1, 0.5}
+    assert guesses_of(compiled(checkpointed(halved))) == {None}
+    assert guesses_of(checkpointed(compiled(halved))) == {None}
+
+
+def test_a_compiled_forward_frees_its_gradient_with_its_graph(torch_backend, guesses, monkeypatch):
+    written, allocate = [], Runner._allocate_gradients
+
+    def spy(*args):
+        gradients, *rest = allocate(*args)
+        written.append(weakref.ref(gradients[0]))
+        return gradients, *rest
+
+    torch.compiler.reset()
+    monkeypatch.setattr(Runner, "_allocate_gradients", spy)
+    logits, labels = torch_backend.arrays(*sample())
+    loss = torch.compile(cl.cross_entropy, fullgraph=True)(logits.requires_grad_(), labels)
+    assert written[0]() is not None
+    del loss
+    assert written[0]() is None
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "labels"),
+    [
+        (cl.cross_entropy, (128, 10), (128,)),
+        (cl.cross_entropy, (256, 1000), (256,)),
+        (cl.cross_entropy, (32, 3, 16, 16), (32, 16, 16)),
+        (cl.cross_entropy, (256, 100), None),
+        (cl.focal_loss, (1, 19, 32, 64), (1, 32, 64)),
+        (cl.causal_lm_loss, (2, 8, 500), (2, 8)),
+        (cl.mse_loss, (256, 100), None),
+        (cl.kl_div_with_logits, (256, 100), None),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+def test_a_small_call_is_one_launch_each_way(backend, guesses, monkeypatch, op, shape, labels):
+    launches, launcher = [], Kernel.launcher
+
+    def counting(self, *args):
+        launch = launcher(self, *args)
+        return lambda *values: (launches.append(self.name), launch(*values))
+
+    monkeypatch.setattr(Kernel, "launcher", counting)
+    target = torch.randint(3, labels) if labels else torch.rand(shape)
+    backend.differentiate(op, (torch.randn(shape), target))
+    prepare._runner.cache_clear()
+    assert len(launches) == 2
 
 
 def test_each_call_remembers_its_own_guess(backend, guesses):

@@ -41,7 +41,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         chunk_rows: int | None = None,
         softcap: float | None = None,
         z_loss: float = 0.0,
-        check: str = "now",
+        check: str = "auto",
     ) -> None:
         super().__init__()
         self.register_buffer("weight", weight)

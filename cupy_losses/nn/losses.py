@@ -39,7 +39,7 @@ class CrossEntropyLoss(torch.nn.Module):
         z_loss: float = 0.0,
         class_dim: int = 1,
         inplace_backward: bool = False,
-        check: str = "now",
+        check: str = "auto",
     ) -> None:
         super().__init__()
         self.register_buffer("weight", weight)

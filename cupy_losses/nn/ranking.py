@@ -91,7 +91,7 @@ class InfoNCELoss(torch.nn.Module):
 class RankingMetrics(torch.nn.Module):
     """`cupy_losses.ranking_metrics` as a module. It keeps nothing from call to call."""
 
-    def __init__(self, *, check: str = "now") -> None:
+    def __init__(self, *, check: str = "auto") -> None:
         super().__init__()
         self.check = check
 

@@ -32,7 +32,7 @@ class _Recurrent(torch.nn.RNNBase):
         hx: Any = None,
         *,
         lengths: Tensor | Sequence[int] | None = None,
-        check: str = "now",
+        check: str = "auto",
     ) -> tuple[Any, Any]:
         """`lengths`, on any device, marks the rest of each sequence of a batch as padding."""
         if not isinstance(input, PackedSequence):

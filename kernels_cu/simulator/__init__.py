@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
-from ..device import Device, Event, Function
+from ..device import Device, Function
 from ..limits import DeviceLimits, Extent, KernelLimits
 
 _one_at_a_time = threading.RLock()  # the scheduler's state is global
@@ -25,6 +25,7 @@ class Simulator(Device):
 
     index = 0
     current_index = wrap_stream = is_capturing = staticmethod(_nothing)
+    query = synchronize_stream = staticmethod(_nothing)
 
     def compile(
         self, source: str, name: str, cluster: int = 1, is_users: bool = False
@@ -50,9 +51,6 @@ class Simulator(Device):
         memory = ctypes.create_string_buffer(size)
         _mapped.append(memory)
         return ctypes.addressof(memory)
-
-    def event(self) -> Event:
-        return Event(_nothing, _nothing)
 
     def synchronize(self) -> None:
         with _one_at_a_time:

@@ -277,7 +277,8 @@ TABLE = [
         ],
         half_roundings=2,
         as_captured={"check": "deferred"},
-        exempt=LIMITED,
+        exempt=LIMITED
+        | {"test_a_busy_stream_leaves_a_bad_label_to_backward": "it waits, to skip rows"},
     ),
     Entry(
         cl.kl_div_with_logits,

@@ -11,12 +11,14 @@ from torch.utils._pytree import tree_map_only
 
 import cupy_losses as cl
 from cupy_losses.interop import compiled
+from cupy_losses.interop.guess import Guess
+from cupy_losses.interop.runner import Runner
 
 from ..backends import TORCH_CPU, TORCH_CUDA, needs_gpu
 from ..layouts import offset, sliced, transposed
 from ..reference import assert_close
 from .table import every_labelled_sample, every_op, every_sample
-from .test_torch_programs import run_and_check
+from .test_torch_programs import raises_from_backward, run_and_check
 
 
 @pytest.fixture(autouse=True)
@@ -30,10 +32,20 @@ def as_function(subject, **more):
 
 
 @every_sample
-def test_fullgraph(torch_backend, subject):
+def test_fullgraph(torch_backend, subject, monkeypatch):
+    """Backward also finds its gradients written wherever it does in eager mode."""
+    found, take = [], Runner._take_gradients
+
+    def spy(self, inputs, wanted, pending, capturing):
+        found.append(any(pending))
+        return take(self, inputs, wanted, pending, capturing)
+
+    monkeypatch.setattr(Runner, "_take_gradients", spy)
+    monkeypatch.setattr(Guess, "next", lambda _: 1.0)
     function = torch.compile(as_function(subject), fullgraph=True)
-    for _ in range(2):
-        run_and_check(torch_backend, subject, function)
+    for each in (function, function, subject):
+        run_and_check(torch_backend, subject, each)
+    assert len(set(found)) <= 1
 
 
 @every_sample
@@ -134,6 +146,12 @@ def test_a_bad_label_raises(torch_backend, subject):
     run_and_check(torch_backend, subject, function)
 
 
+@every_labelled_sample
+def test_a_busy_stream_leaves_a_bad_label_to_backward(torch_backend, subject):
+    function = torch.compile(as_function(subject), fullgraph=True, backend="aot_eager")
+    raises_from_backward(torch_backend, subject, function)
+
+
 @every_op
 def test_eager_calls_keep_the_cheap_path(torch_backend, subject, monkeypatch):
     monkeypatch.delattr(compiled, "apply")
@@ -154,9 +172,9 @@ def test_reduce_overhead(subject):
     if subject.sample.labels is not None:
         args = subject.spoil(subject.args())
         torch.compiler.cudagraph_mark_step_begin()
-        assert function(*subject.leaves(TORCH_CUDA, args)[0]).isnan().any()
+        tensors, _ = subject.leaves(TORCH_CUDA, args)
         with pytest.raises(IndexError, match="is 1000000"):
-            cl.raise_pending_errors()
+            [function(*tensors).sum().backward() for _ in range(2)]
 
 
 @every_op

@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from ..reference import assert_close, assert_same_bits
-from .table import every_op, every_sample
+from .table import every_labelled_sample, every_op, every_sample
 
 
 def run_and_check(backend, subject, function, args=None):
@@ -35,6 +35,25 @@ def test_without_autograd(torch_backend, subject, mode):
         assert not result.requires_grad
         assert_close(result, subject.expected(args)[0])
     run_and_check(torch_backend, subject, subject, args)
+
+
+def raises_from_backward(backend, subject, function):
+    run_and_check(backend, subject, function)
+    tensors, leaves = subject.leaves(backend, subject.spoil(subject.args()))
+    with backend.busy() as stream:
+        result = function(*tensors)
+        assert not stream.is_drained
+        with pytest.raises(IndexError, match="is 1000000"):
+            result.sum().backward()
+    assert result.flatten()[0].isnan()
+    assert leaves[0].grad.flatten()[0] == 0
+    assert leaves[0].grad.isfinite().all()
+    run_and_check(backend, subject, function)
+
+
+@every_labelled_sample
+def test_a_busy_stream_leaves_a_bad_label_to_backward(torch_backend, subject):
+    raises_from_backward(torch_backend, subject, subject)
 
 
 @every_sample
