@@ -8,6 +8,7 @@ import re
 import statistics
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -78,23 +79,12 @@ class Case:
         )
 
 
-def work(job: int, numbers: list[int], options: argparse.Namespace, shared: Any) -> None:
-    """All jobs compile at once, and then take turns to measure."""
-    barrier, lock, results = shared
-    torch._dynamo.config.recompile_limit = len(numbers)
-    torch._dynamo.config.accumulated_recompile_limit = 10 * len(numbers)
+def prepare(number: int, options: argparse.Namespace) -> Callable[[], Result]:
     os.environ["CUPY_TF32"] = "1"  # as torch's recurrent layers have it
-    cases = [Case(number, options) for number in numbers[job :: options.jobs]]
-    for case in cases:
-        case.steps([name for name in case.names if name != "torch"])
-        timing.free_memory()
-    barrier.wait()
-    with lock:
-        for case in cases:
-            results.append(result := case.measure(options.rate))
-            print(result, flush=True)
-        timing.free_memory()
-    barrier.wait()  # a process that ends would disturb the others' timing
+    case = Case(number, options)
+    case.steps([name for name in case.names if name != "torch"])
+    timing.free_memory()
+    return partial(case.measure, options.rate)
 
 
 def rank(results: list[Result], ours: str, other: str, most: float) -> None:
@@ -144,10 +134,7 @@ def main() -> None:
         flush=True,
     )
     timing.free_memory()
-    with torch.multiprocessing.get_context("spawn").Manager() as manager:
-        shared = manager.Barrier(options.jobs), manager.Lock(), manager.list()
-        torch.multiprocessing.spawn(work, (numbers, options, shared), options.jobs)
-        results = list(shared[2])
+    results = timing.prepare_together([partial(prepare, n, options) for n in numbers], options.jobs)
     rank(results, "ours", "torch", MOST_OVER_TORCH)
     rank(results, "ours-compiled", "torch-compiled", MOST_OVER_TORCH)
     rank(results, "ours", "floor", MOST_OVER_FLOOR)

@@ -2,18 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 
 from cupy_losses.diagnostics import compare
 
 Step = Callable[[], object]
+Result = TypeVar("Result")
 
 
 def microseconds(*steps: Step, least_calls: int = 40, seconds: float = 0.15) -> list[float]:
     """For each step, the median of 5 batches of queued calls, so that host cost counts."""
     return [1e6 * timing.median for timing in compare(steps, seconds, least_calls)]
+
+
+def prepare_together(
+    tasks: Sequence[Callable[[], Callable[[], Result]]], jobs: int
+) -> list[Result]:
+    """Each task compiles, and returns the function that measures. So many processes compile at
+    once, and then take turns to measure. Results are printed as they come."""
+    jobs = min(jobs, len(tasks))
+    with torch.multiprocessing.get_context("spawn").Manager() as manager:
+        shared = manager.Barrier(jobs), manager.Lock(), manager.list()
+        torch.multiprocessing.spawn(_work, (tasks, jobs, *shared), jobs)
+        return list(shared[2])
+
+
+def _work(job: int, tasks: Any, jobs: int, barrier: Any, lock: Any, results: Any) -> None:
+    torch._dynamo.config.recompile_limit = 2 * len(tasks)
+    torch._dynamo.config.accumulated_recompile_limit = 10 * len(tasks)
+    measures = [task() for task in tasks[job::jobs]]
+    barrier.wait()
+    with lock:
+        for measure in measures:
+            results.append(result := measure())
+            print(result, flush=True)
+    barrier.wait()  # a process that ends disturbs the one that is measuring
 
 
 def graphed(step: Step) -> Step:

@@ -76,7 +76,7 @@ class LabelCheck:
     ) -> None:
         order = memory_order(labels) if in_memory_order else range(len(labels.shape))
         total = count(labels.shape)
-        self._total = total
+        self._total, self._is_run = total, len(axes_of(labels.shape, order, [labels])) == 1
         threads = block_for(device, ceil_div(total, 4))
         parts = 1
         if total > threads * _LABELS_PER_THREAD:
@@ -103,7 +103,8 @@ class LabelCheck:
 
     def fits_in(self, blocks: int, threads: int) -> bool:
         """Whether a main kernel of this size had better do the check than follow its launch."""
-        return self._total <= min(threads * _FUSED_PER_THREAD, _FUSED_IN_ALL // blocks)
+        most = min(threads * _FUSED_PER_THREAD, _FUSED_IN_ALL // blocks)
+        return self._is_run and self._total <= most
 
     def start(
         self,

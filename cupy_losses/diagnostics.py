@@ -74,18 +74,27 @@ def _batch(function: Callable[[], object], calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def compare(
-    functions: Sequence[Callable[[], object]], seconds: float, least_calls: int = 1
-) -> list[Timing]:
-    """The functions take turns, so that a slow spell of the machine falls on all of them."""
+def rounds_of(
+    functions: Sequence[Callable[[], object]], seconds: float, least_calls: int, rounds: int
+) -> tuple[list[int], list[tuple[float, ...]]]:
+    """For each function, the calls in a batch, and its seconds per call in each round.
+
+    The functions take turns, so that a slow spell of the machine falls on all of them.
+    """
     sizes = []
     for function in functions:
         _batch(function, 2)  # compiles, and fills the allocator's cache
-        sizes.append(max(least_calls, round(seconds / _BATCHES / _batch(function, 3))))
-    rounds = [list(map(_batch, functions, sizes)) for _ in range(_BATCHES)]
+        sizes.append(max(least_calls, round(seconds / rounds / _batch(function, 3))))
+    times = [list(map(_batch, functions, sizes)) for _ in range(rounds)]
+    return sizes, list(zip(*times, strict=True))
+
+
+def compare(
+    functions: Sequence[Callable[[], object]], seconds: float, least_calls: int = 1
+) -> list[Timing]:
     return [
         Timing(statistics.median(times), min(times), max(times), calls)
-        for calls, *times in zip(sizes, *rounds, strict=True)
+        for calls, times in zip(*rounds_of(functions, seconds, least_calls, _BATCHES), strict=True)
     ]
 
 

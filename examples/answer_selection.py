@@ -36,7 +36,7 @@ class Encoder(torch.nn.Module):
     def forward(self, texts: Texts) -> Tensor:
         x, lengths = self.embedding(texts.tokens), texts.lengths
         if self.ours:
-            states, (last, _) = self.lstm(x, lengths=lengths, check="deferred")
+            states, (last, _) = self.lstm(x, lengths=lengths)
         else:
             packed = pack_padded_sequence(x, lengths.cpu(), batch_first=True, enforce_sorted=False)
             packed, (last, _) = self.lstm(packed)

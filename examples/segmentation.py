@@ -25,9 +25,7 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 def ours(logits: Tensor, masks: Tensor) -> Tensor:
-    return cl.dice_cross_entropy(
-        logits, masks, include_background=False, batch=True, check="deferred"
-    )
+    return cl.dice_cross_entropy(logits, masks, include_background=False, batch=True)
 
 
 def in_torch(logits: Tensor, masks: Tensor) -> Tensor:

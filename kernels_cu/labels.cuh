@@ -78,9 +78,13 @@ DEVICE Choose<kWeighted, Acc, int> weight_of(const CheckArgs& a, int label) {
 
 DEVICE void tell_host(u64& word, u64 value) { *static_cast<volatile u64*>(&word) = value; }
 
+template <class AnyArgs> DEVICE void report_none(const AnyArgs& a) {
+  if (a.mailbox) tell_host(a.mailbox->finished, 1);
+}
+
 // A graph's replays share a mailbox, where the first report stays until the host has read it.
 template <class AnyArgs> DEVICE void report_bad_label(const AnyArgs& a, u64 label, i64 position, i64 classes) {
-  if (atomicCAS(&a.mailbox->state, 0ull, 1ull) != 0) return;
+  if (!a.mailbox || atomicCAS(&a.mailbox->state, 0ull, 1ull) != 0) return;
   Mailbox& mail = *a.mailbox;
   mail.label = label;
   mail.is_signed = Label(-1) < Label(1);
@@ -114,34 +118,34 @@ DEVICE i64 in_c_order(const CheckArgs& a, i64 number) {
   return position;
 }
 
+// Adds the labels from `least` on to a census, one by one, as the thread numbered `thread` of `step`.
+template <class Int, class Read> DEVICE void check_singly(const CheckArgs& a, Read read, Int least, Int thread, Int step, Census& census) {
+  constexpr int kInFlight = 4;
+  const Int count = Int(a.positions.count), steps = Int(a.steps);
+#pragma unroll 1
+  for (Int last = count - 1 - thread; last >= least; last -= kInFlight * step) {
+    Label labels[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) labels[i] = read(larger(last - i * step, Int(0)));
+#pragma unroll 1
+    for (Int i = 0, number = last; i < kInFlight && number >= least; ++i, number -= step) {
+      const int label = steps && number % steps == 0 ? kIgnored : classify(labels[0], a.rule);
+      if (a.checked) a.checked[steps ? (number ? number : count) - 1 : number] = label;
+      if (label == kBad) census.first_bad = smaller(census.first_bad, i64(number));
+      census.weight += weight_of(a, label);
+#pragma unroll
+      for (int next = 1; next < kInFlight; ++next) labels[next - 1] = labels[next];
+    }
+  }
+}
+
+DEVICE Label label_at(const CheckArgs& a, i64 number) { return a.labels[locate(a.positions, number).of[0]]; }
+
 DEVICE void conclude_check(const CheckArgs& a, const Census& census) {
   const bool bad = census.first_bad < a.positions.count;
   write_header(a, census.weight, bad);
-  if (!a.mailbox || blockIdx.x != 0) return;
-  if (bad) report_bad_label(a, u64(a.labels[locate(a.positions, census.first_bad).of[0]]), in_c_order(a, census.first_bad), a.rule.classes);
-  else tell_host(a.mailbox->finished, 1);
-}
-
-// Adds the labels from `least` on to a census, one by one, as the thread numbered `thread` of `step`.
-DEVICE void check_singly(const CheckArgs& a, i64 least, i64 thread, i64 step, Census& census) {
-  constexpr int kInFlight = 4;
-  const i64 count = a.positions.count;
-#pragma unroll 1
-  for (i64 last = count - 1 - thread; last >= least; last -= kInFlight * step) {
-    Label labels[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      labels[i] = a.labels[locate(a.positions, larger(last - i * step, 0ll)).of[0]];
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight && last - i * step >= least; ++i) {
-      const i64 number = last - i * step;
-      const int label = a.steps && number % a.steps == 0 ? kIgnored : classify(labels[i], a.rule);
-      if (a.checked) a.checked[a.steps ? (number ? number : count) - 1 : number] = label;
-      if (label == kBad) census.first_bad = smaller(census.first_bad, number);
-      census.weight += weight_of(a, label);
-    }
-  }
+  if (bad) report_bad_label(a, u64(label_at(a, census.first_bad)), in_c_order(a, census.first_bad), a.rule.classes);
+  else report_none(a);
 }
 
 // What a run of N labels adds to a census, and their classes.
@@ -197,7 +201,7 @@ extern "C" __global__ void __launch_bounds__(1024) check_labels(const __grid_con
     if (run.first_bad < kWidth) census.first_bad = smaller(census.first_bad, first + run.first_bad);
     census.weight += run.weight;
   }
-  check_singly(a, packed, thread, step, census);
+  check_singly(a, [&](i64 number) { return label_at(a, number); }, packed, thread, step, census);
   census = block_reduce(census, none, merge_censuses);
   if (threadIdx.x != 0) return;
   if (a.parts == 1) conclude_check(a, census);
@@ -213,13 +217,19 @@ extern "C" __global__ void __launch_bounds__(1024) merge_checks(const __grid_con
   if (threadIdx.x == 0) conclude_check(a, census);
 }
 
-// Starts a small main kernel, in place of a launch of check_labels. Blocks cannot wait for each
-// other, so each checks all the labels, and all write the same values.
+// Starts a small main kernel, in place of a launch of check_labels, where the labels are one run in C
+// order. Blocks cannot wait for each other, so each checks them all, and all write the same values.
 DEVICE void check_in_each_block(const CheckArgs& a) {
+  const auto read = [&](int number) { return a.labels[number * a.positions.axis[0].stride[0]]; };
   const Census none = {0, a.positions.count};
   Census census = none;
-  check_singly(a, 0, threadIdx.x, blockDim.x, census);
+  check_singly<int>(a, read, 0, threadIdx.x, blockDim.x, census);
   census = block_reduce(census, none, merge_censuses);
-  if (threadIdx.x == 0) conclude_check(a, census);
+  if (threadIdx.x == 0) {
+    const bool bad = census.first_bad < a.positions.count;
+    write_header(a, census.weight, bad);
+    if (blockIdx.x == 0 && bad) report_bad_label(a, u64(read(census.first_bad)), census.first_bad, a.rule.classes);
+    if (blockIdx.x == 0 && !bad) report_none(a);
+  }
   __syncthreads();  // the header and the checked labels are in place
 }

@@ -75,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(32) settle_offers(const __grid_cons
   const bool bad = all.kept > 0 && all.largest >= u64(classes);
   write_header(a, double(a.offers[a.process].kept), bad);
   if (bad) report_bad_label(a, all.largest, smaller(all.position, a.positions.count - 1), classes);
-  else tell_host(a.mailbox->finished, 1);
+  else report_none(a);
 }
 
 extern "C" __global__ void __launch_bounds__(256) finish_rows(const __grid_constant__ Args a) {
