@@ -41,7 +41,7 @@ from .tokens import causal_lm_loss, token_log_probs
 from .upsampled import upsampled_cross_entropy
 from .vocab_parallel import vocab_parallel_cross_entropy
 
-__version__ = "0.3.1"
+__version__ = "0.4.0"
 
 __all__ = [
     "CompileError",

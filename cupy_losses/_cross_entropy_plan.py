@@ -25,6 +25,8 @@ def saved_offsets(input: Spec, target: Spec, classes: int, positions: int) -> tu
 
 
 class CrossEntropyPlan:
+    only_launches = True
+
     def __init__(self, site: Site, specs: Specs, options: Options, outputs: Outputs) -> None:
         input, target, weight, normalizer = specs
         device = site.device

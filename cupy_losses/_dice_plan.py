@@ -80,6 +80,8 @@ class _Main(NamedTuple):
 
 
 class DicePlan:
+    only_launches = False
+
     def __init__(self, site: Site, specs: Specs, options: Options, outputs: Outputs) -> None:
         (input, given, weight), settings = specs, DiceSettings._make(options)
         assert input is not None

@@ -132,6 +132,8 @@ def _rows(
 
 
 class FormulaPlan:
+    only_launches = True
+
     def __init__(
         self, formula: Formula, site: Site, specs: Specs, options: Options, outputs: Outputs
     ) -> None:

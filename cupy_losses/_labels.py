@@ -18,8 +18,7 @@ NO_LABELS = Spec((0,), (0,), "int64")
 
 _CENSUS_BYTES, _HEADER_BYTES = 16, 32
 _LABELS_PER_THREAD = 16  # with no more than this in one block, a second launch would cost more
-# Of a main kernel that checks the labels in each block: for each thread, and for all blocks.
-_FUSED_PER_THREAD, _FUSED_IN_ALL = 64, 2**20
+_FUSED_READS = 2**20  # of labels, by all the blocks of a main kernel that does the check
 _CHECK_FIELDS = (
     *("labels", "checked", "weight", "normalizer", "denominator"),
     *("censuses", "header", "mailbox"),
@@ -103,7 +102,7 @@ class LabelCheck:
 
     def fits_in(self, blocks: int, threads: int) -> bool:
         """Whether a main kernel of this size had better do the check than follow its launch."""
-        most = min(threads * _FUSED_PER_THREAD, _FUSED_IN_ALL // blocks)
+        most = min(threads * _LABELS_PER_THREAD, _FUSED_READS // blocks)
         return self._is_run and self._total <= most
 
     def start(

@@ -57,6 +57,7 @@ def early_specs(gradients: Specs, chunk_rows: int | None) -> Specs:
 
 class OutputLayerPlan:
     guess_key: Hashable = None
+    only_launches = False
 
     def __init__(self, site: Site, specs: Specs, options: Options, outputs: Outputs) -> None:
         input, weights, target, _, weight, normalizer = specs
@@ -209,7 +210,7 @@ class OutputLayerPlan:
         if ticket:
             owner = self._site.backend.owner(call.state)
             kept = _kept[id(owner)] = ticket.kept(stream)
-            weakref.finalize(owner, _kept.pop, id(owner))
+            weakref.finalize(owner, _kept.pop, id(owner), None)
         if self._has_logits:
             made = self._run_chunks(call, kept, scratch, call.gradients)
         self._collect(stream, *slots, scratch, header, call.result, of_blocks)

@@ -38,6 +38,8 @@ def _scale(input: Spec, labels: Spec, gradient: Spec, dim: int, aligned: bool) -
 
 
 class UpsampledPlan(TwoPassPlan):
+    only_launches = True
+
     def __init__(self, site: Site, specs: Specs, options: Options, outputs: Outputs) -> None:
         (input, target, weight), gradient = specs, outputs.gradients[0]
         assert input is not None

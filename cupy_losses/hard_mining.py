@@ -88,6 +88,7 @@ def _describe(specs: Specs, options: Options) -> Outputs:
 
 class _Plan:
     one_pass: Collection[int] = (0,)
+    only_launches = True
 
     def __init__(self, site: Site, specs: Specs, options: Options, outputs: Outputs) -> None:
         inner, settings, unreduced, (_, self._losses, _) = _entropy(specs, options)

@@ -142,7 +142,7 @@ class Kernel:
                 )
         site = site_of(backend, places[0], simulator.current)
         types = self.deduce({parameters[i].name: dtype for i, dtype in dtypes.items()})
-        with site.device.made_current():
+        with site.made_current():
             stream = backend.stream_getter(site.place)()
             self.launch_at(site, stream, geometry, types, values)
             if backend.retain:

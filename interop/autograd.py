@@ -141,6 +141,8 @@ class _Eager(torch.autograd.Function):
 
 # Function.apply only adds checks for torch.func, which `apply` above has made.
 _apply_eager = super(torch.autograd.Function, _Eager).apply
+# Likewise the node's own `apply` only looks for a `vjp` in place of `backward`.
+_Eager._backward_cls.apply = _Eager.backward  # type: ignore[attr-defined]
 
 
 class _Looped(torch.autograd.Function):

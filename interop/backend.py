@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from ..kernels_cu.device import Stream
@@ -70,6 +71,14 @@ class Backend(ABC):
     @abstractmethod
     def stream_getter(self, place: int) -> Callable[[], Stream]:
         """Returns the caller's current stream."""
+
+    def place_getter(self) -> Callable[[], int] | None:
+        """Returns the index of the caller's current GPU. None if there is only one."""
+        return None
+
+    def made_current(self, place: int) -> AbstractContextManager[object]:
+        """Makes a GPU current, for this library's allocator and for the driver."""
+        raise NotImplementedError("only GPU arrays have one")
 
     def fill(self, array: Array, values: Array | float) -> None:
         array[...] = values

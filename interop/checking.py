@@ -47,26 +47,25 @@ class Checking:
         ticket = self._post.take()
         if self._mode == "auto" and is_recorded:
             # Processes cannot agree on whether their streams are busy, and one that raised alone
-            # would leave the others waiting. So would an error in the middle of backward.
-            ticket.waits = not (
-                self._is_collective or self._query(stream) or self._is_in_backward()
-            )
+            # would leave the others waiting.
+            ticket.waits = not (self._is_collective or self._query(stream))
         else:
             ticket.waits = self._mode != "deferred"
         return ticket
 
-    def finish(self, ticket: Ticket, stream: Stream) -> Ticket | None:
+    def finish(self, ticket: Ticket, stream: Stream, is_recorded: bool) -> Ticket | None:
         """Returns the ticket if backward is to settle it."""
         words, late = ticket.words, None
-        if ticket.waits:
-            if not words[FINISHED]:
-                ticket.wait(stream)
-            if words[STATE]:
-                ticket.owner = threading.current_thread()
-                close(ticket)
-                raise_errors(ticket, "", self._site.device, stream)
+        if ticket.waits and not words[FINISHED]:
+            ticket.wait(stream)
+        if ticket.waits and not words[STATE]:
             words[FINISHED] = 0
             self._post.free.append(ticket)
+        # An error in the middle of backward, from a checkpoint, would stop DDP's step halfway.
+        elif ticket.waits and not (is_recorded and self._mode == "auto" and self._is_in_backward()):
+            ticket.owner = threading.current_thread()
+            close(ticket)
+            raise_errors(ticket, "", self._site.device, stream)
         else:
             ticket.owner, ticket.stream = self._owner(), stream
             if self._mode == "auto":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..kernels_cu.device import Stream
-from ..kernels_cu.gpu import cupy
+from ..kernels_cu.gpu import cupy, gpu
 from .backend import Backend
 from .blas import set_stream
 from .numpy_backend import element_strides
@@ -56,6 +57,12 @@ class CupyBackend(Backend):
 
     def stream_getter(self, place: int) -> Callable[[], Stream]:
         return lambda: cupy.cuda.get_current_stream(place).ptr
+
+    def place_getter(self) -> Callable[[], int] | None:
+        return cupy.cuda.runtime.getDevice if cupy.cuda.runtime.getDeviceCount() > 1 else None
+
+    def made_current(self, place: int) -> AbstractContextManager[object]:
+        return gpu(place).made_current()
 
     def matmul(self, out: Array, left: Array, right: Array, bias: Array | None = None) -> None:
         cupy.matmul(left, right, out=out)

@@ -92,6 +92,9 @@ class Plan(Protocol):
     guess_key: Hashable
     """Plans of one op with equal keys share a guess of the upstream gradient."""
 
+    only_launches: bool
+    """It only launches kernels and makes arrays, so the same addresses mean the same work."""
+
     def forward(self, call: Forward) -> Sequence[Array] | None: ...
 
     def backward(self, call: Backward) -> Sequence[Array] | None: ...
@@ -103,6 +106,7 @@ class TwoPassPlan:
     scratch_bytes = 0
     one_pass: Collection[int] = ()
     guess_key: Hashable = None
+    only_launches = False
 
 
 # Compiled graphs name ops and users' kernels by these keys.

@@ -104,4 +104,6 @@ def _runner(
                 f"{place_name(places[0])}: all arrays must be on one device"
             )
     kind = RescalingRunner if op.rescales else Runner
-    return kind(site_of(backend, place, simulated), op, tuple(specs), options, overwrites)
+    site = site_of(backend, place, simulated)
+    with site.made_current():
+        return kind(site, op, tuple(specs), options, overwrites)

@@ -12,11 +12,12 @@ from functools import lru_cache
 from math import nan
 from typing import Any
 
-from .backend import Backend, library_of, place_name
+from .backend import HOST, Backend, library_of, place_name
 from .checking import Checking, raise_arrived
 from .guess import guess_for
 from .mailbox import Ticket
 from .op import Addresses, Array, Backward, Forward, Op, Options, Specs
+from .replays import Replays, replayed
 from .site import Site
 from .spec import ITEMSIZE, NUMBER, Spec, dense, is_laid_out_like
 
@@ -38,7 +39,7 @@ class Runner:
         backend, place, device = self._site = site
         outputs = op.describe(specs, options)
         self._new_gradients: list[Any] = [
-            spec and backend.allocator(spec, place) for spec in outputs.gradients
+            spec and site.allocator(spec) for spec in outputs.gradients
         ]
         if overwrites:
             outputs = outputs._replace(gradients=(specs[0], *outputs.gradients[1:]))
@@ -52,9 +53,14 @@ class Runner:
         self._one_pass = frozenset(() if overwrites else plan.one_pass)
         self.guess = guess_for(device, (op, plan.guess_key)) if self._one_pass else None
         self._checking = outputs.check and Checking(site, outputs.check)
+        # Numbers tend to change from call to call, and -0.0 would pass for 0.0.
+        replays = plan.only_launches and not self.has_numbers
+        self._forwards = Replays() if replays else None
+        self._backwards = Replays() if replays else None
 
+        self._current_place = None if place == HOST else backend.place_getter()
         self._device, self._place, self._stream = device, place, backend.stream_getter(place)
-        self._new_result = backend.allocator(outputs.result, place)
+        self._new_result = site.allocator(outputs.result)
         self._locate: Callable[[Any], Any] = backend.address  # the result, or its upstream gradient
         if self.several:
             allocators = list(map(site.allocator, (outputs.result, *outputs.more)))
@@ -63,7 +69,7 @@ class Runner:
         # The saved state and the scratch share one allocation.
         self._scratch_offset = outputs.saved_bytes + -outputs.saved_bytes % 16
         state = Spec((max(self._scratch_offset + plan.scratch_bytes, 16),), (1,), "uint8")
-        self._new_state = backend.allocator(state, place)
+        self._new_state = site.allocator(state)
         self._address, self._retain = backend.address, backend.retain
 
     def forward(
@@ -79,31 +85,34 @@ class Runner:
         They are written for an upstream value of `assumed` or, given None, for a guess of it.
         `is_recorded` promises that any backward will settle that check.
         """
-        device, address, checking = self._device, self._address, self._checking
-        if device.current_index() != device.index:
-            with device.made_current():
+        if self._current_place and self._current_place() != self._place:
+            with self._site.made_current():
                 return self.forward(inputs, addresses, wanted, assumed, is_recorded)
-        stream = self._stream()
-        capturing = stream != 0 and device.is_capturing(stream)
+        stream, checking = self._stream(), self._checking
+        capturing = stream != 0 and self._device.is_capturing(stream)
         ticket = checking.start(stream, capturing, is_recorded) if checking else None
         result, state = self._new_result(), self._new_state()
-        saved = address(state)
         # A graph's backward may be replayed alone, when its buffer no longer holds the guess.
         if wanted and assumed is None and self.guess and not capturing:
             assumed = self.guess.next()
         if assumed is None or not self._one_pass.issuperset(wanted):
             wanted, assumed = (), nan
         written = gradients, to, _ = self._allocate_gradients(inputs, wanted, assumed)
-        at, scratch = self._locate(result), saved + self._scratch_offset
-        call = stream, addresses, at, to, assumed, saved, scratch, ticket, inputs, result, state
-        made = self.plan.forward(_named(Forward, call))
+        at, saved, replays = self._locate(result), self._address(state), self._forwards
+        key = stream, at, saved, assumed, ticket and ticket.address, *addresses, *to
+        made = None
+        if replays is None or not replayed(replays.get(key)):
+            scratch = saved + self._scratch_offset
+            values = stream, addresses, at, to, assumed, saved, scratch, ticket
+            call, forward = _named(Forward, (*values, inputs, result, state)), self.plan.forward
+            made = forward(call) if replays is None else replays.record(key, forward, call)
         if self._retain:
             results = result if self.several else (result,)
             self._retain(stream, capturing, inputs, (*results, state, *gradients, *(made or ())))
         if capturing:
             ticket = None
         elif checking and ticket:
-            ticket = checking.finish(ticket, stream)
+            ticket = checking.finish(ticket, stream, is_recorded)
         else:
             raise_arrived(self._site, stream)
         return result, state, [written if wanted else None], ticket
@@ -119,16 +128,21 @@ class Runner:
         pending: Pending,
     ) -> Gradients:
         """`upstream` and `stride` are as `adopt_upstream` returns them."""
-        device, address = self._device, self._address
-        if device.current_index() != device.index:
-            with device.made_current():
+        if self._current_place and self._current_place() != self._place:
+            with self._site.made_current():
                 return self.backward(inputs, addresses, state, upstream, stride, wanted, pending)
         stream = self._stream()
-        capturing = stream != 0 and device.is_capturing(stream)
+        capturing = stream != 0 and self._device.is_capturing(stream)
         gradients, to, assumed = self._take_gradients(inputs, wanted, pending, capturing)
-        hint = self.guess.address if self.guess and not capturing else 0
-        call = stream, addresses, to, self._locate(upstream), stride, assumed, address(state), hint
-        made = self.plan.backward(_named(Backward, (*call, inputs, upstream, gradients, state)))
+        at, saved, replays = self._locate(upstream), self._address(state), self._backwards
+        key = stream, at, saved, assumed, stride, capturing, *addresses, *to
+        made = None
+        if replays is None or not replayed(replays.get(key)):
+            hint = self.guess.address if self.guess and not capturing else 0
+            values = stream, addresses, to, at, stride, assumed, saved, hint
+            call = _named(Backward, (*values, inputs, upstream, gradients, state))
+            backward = self.plan.backward
+            made = backward(call) if replays is None else replays.record(key, backward, call)
         if self._retain:
             upstreams = upstream if self.several else (upstream,)
             self._retain(stream, capturing, (*inputs, state, *upstreams, *(made or ())), gradients)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from ..kernels_cu.device import Device
@@ -15,6 +16,9 @@ class Site(NamedTuple):
     place: int
     device: Device
 
+    def made_current(self) -> AbstractContextManager[object]:
+        return nullcontext() if self.place == HOST else self.backend.made_current(self.place)
+
     def allocator(self, spec: Spec) -> Callable[[], Array]:
         return self.backend.allocator(spec, self.place)
 
@@ -23,7 +27,7 @@ class Site(NamedTuple):
 
     def filled(self, spec: Spec, values: Array | float) -> Array:
         """A new array of a dense spec, with `values` broadcast and converted into it."""
-        with self.device.made_current():
+        with self.made_current():
             array = self.empty(spec)
             self.backend.fill(array, values)
         return array

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from functools import partial
 from types import NoneType
 from typing import Any
@@ -74,6 +75,13 @@ class TorchBackend(Backend):
 
     def stream_getter(self, place: int) -> Callable[[], Stream]:
         return (lambda: 0) if place == HOST else partial(torch._C._cuda_getCurrentRawStream, place)
+
+    def place_getter(self) -> Callable[[], int] | None:
+        # Not the driver's, which torch leaves on another GPU while its own has no context.
+        return torch._C._cuda_getDevice if torch.cuda.device_count() > 1 else None
+
+    def made_current(self, place: int) -> AbstractContextManager[object]:
+        return torch.cuda.device(place)
 
     def fill(self, array: Array, values: Array | float) -> None:
         if isinstance(values, Tensor):

@@ -6,7 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +18,16 @@ from .sources import CompileError, Program, source_of
 Stream = int  # a cudaStream_t; 0 is the default stream, and the simulator's only one
 Function = Callable[[Extent, Extent, tuple[Any, ...], int, Any], None]  # as CuPy launches
 Launch = Callable[..., None]  # takes the stream, then the per-call fields
+Replay = Callable[[], object]  # a launch with all its values; it returns something true if it fails
 
 NOT_READY = 600  # cudaErrorNotReady
+
+
+class Recording(int):
+    """A stream that also keeps each launch that is made on it."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.launches: list[Replay] = []
 
 
 class Kernel(NamedTuple):
@@ -39,8 +47,6 @@ class Kernel(NamedTuple):
 
 class Device(ABC):
     # These run on every call, so they are attributes that can be functions written in C.
-    index: int
-    current_index: Callable[[], int]  # of the calling thread's current device
     wrap_stream: Callable[[Stream], Any]  # into what a Function takes
     is_capturing: Callable[[Stream], bool]  # into a CUDA graph; not for the default stream
     query: Callable[[Stream], int]  # 0 if it is idle, NOT_READY if it is busy, or another error
@@ -87,7 +93,10 @@ class Device(ABC):
 
         def launch(stream: Stream, *values: float) -> None:
             arguments = np.void(packer.head + packer.pack(*values))
-            function((blocks,), (threads,), (arguments,), shared, self.wrap_stream(stream))
+            given = (blocks,), (threads,), (arguments,), shared, self.wrap_stream(stream)
+            function(*given)
+            if type(stream) is Recording:
+                stream.launches.append(partial(function, *given))
 
         return launch
 

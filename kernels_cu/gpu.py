@@ -18,7 +18,7 @@ except ImportError as error:
     ) from error
 
 from .arguments import Packer
-from .device import Device, Function, Kernel, Launch, Stream
+from .device import Device, Function, Kernel, Launch, Recording, Stream
 from .limits import DeviceLimits, KernelLimits
 from .sources import NVRTC_OPTIONS, CompileError
 
@@ -32,7 +32,7 @@ _LAUNCH_CONFIG = struct.Struct("7I3Q")  # grid, block, shared bytes, stream, and
 
 class Gpu(Device):
     def __init__(self, index: int) -> None:
-        self.index, self.current_index = index, runtime.getDevice
+        self.index = index
         self.wrap_stream, self.is_capturing = _external_stream, runtime.streamIsCapturing
         self.query, self.synchronize_stream = runtime.streamQuery, runtime.streamSynchronize
         properties = runtime.getDeviceProperties(index)
@@ -83,8 +83,11 @@ class Gpu(Device):
         pointer, byref = ctypes.c_char_p, ctypes.byref
 
         def launch(stream: Stream, *values: float) -> None:
-            if start(config(stream, 0, 0), handle, byref(pointer(head + pack(*values))), None):
-                by_cupy(stream, *values)  # gives a new thread its context, or raises the error
+            given = config(stream, 0, 0), handle, byref(pointer(head + pack(*values))), None
+            if start(*given):
+                by_cupy(int(stream), *values)  # gives a new thread its context, or raises the error
+            if type(stream) is Recording:
+                stream.launches.append(partial(start, *given))
 
         return launch
 

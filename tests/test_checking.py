@@ -236,6 +236,9 @@ def test_a_deferred_error_under_checkpointing_is_raised_once(torch_backend, reen
         with pytest.raises(IndexError, match=THE_BAD_LABEL) as raised:
             trainer.loss(trainer.good)
         assert not hasattr(raised.value, "__notes__")
+        del (
+            raised
+        )  # whose traceback keeps the checkpoint's hooks in force in some versions of torch
         trainer.assert_a_good_step_works()
 
 

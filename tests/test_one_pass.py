@@ -8,7 +8,6 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import cupy_losses as cl
-from cupy_losses._cross_entropy_plan import CrossEntropyPlan
 from cupy_losses.interop import guess, prepare
 from cupy_losses.interop.runner import Runner
 from cupy_losses.kernels_cu.device import Kernel
@@ -22,13 +21,14 @@ def guesses(monkeypatch):
     """For each forward call, the upstream value that it wrote a gradient for, or None."""
     prepare._runner.cache_clear()
     guess.guess_for.cache_clear()
-    seen, forward = [], CrossEntropyPlan.forward
+    seen, forward = [], Runner.forward
 
-    def spy(self, call):
-        seen.append(call.assumed if any(call.gradients) else None)
-        forward(self, call)
+    def spy(*args):
+        _, _, [written], _ = outcome = forward(*args)
+        seen.append(written and written[-1])
+        return outcome
 
-    monkeypatch.setattr(CrossEntropyPlan, "forward", spy)
+    monkeypatch.setattr(Runner, "forward", spy)
     return seen
 
 
@@ -117,7 +117,7 @@ def test_a_compiled_forward_frees_its_gradient_with_its_graph(torch_backend, gue
     [
         (cl.cross_entropy, (128, 10), (128,)),
         (cl.cross_entropy, (256, 1000), (256,)),
-        (cl.cross_entropy, (32, 3, 16, 16), (32, 16, 16)),
+        (cl.cross_entropy, (8, 3, 16, 16), (8, 16, 16)),
         (cl.cross_entropy, (256, 100), None),
         (cl.focal_loss, (1, 19, 32, 64), (1, 32, 64)),
         (cl.causal_lm_loss, (2, 8, 500), (2, 8)),

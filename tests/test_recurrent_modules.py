@@ -190,3 +190,16 @@ def test_bad_input(make, message):
 
 def packed(batch_sizes, rows):
     return PackedSequence(torch.zeros(rows, 3), torch.tensor(batch_sizes))
+
+
+def test_a_busy_stream_leaves_a_bad_length_to_backward(torch_backend):
+    layer = nn.GRU(3, 4).to(torch_backend.device)
+    x, good, bad = torch_backend.arrays(torch.randn(5, 2, 3), *torch.tensor([[5, 2], [5, 6]]))
+    layer(x, lengths=good)[0].sum().backward()
+    with torch_backend.busy() as stream:
+        output, _ = layer(x, lengths=bad)
+        assert not stream.is_drained
+        with pytest.raises(IndexError, match=r"lengths\[1\] is 6.*this step's forward"):
+            output.sum().backward()
+    assert output[:, 1].isnan().all()
+    assert all(parameter.grad.isfinite().all() for parameter in layer.parameters())

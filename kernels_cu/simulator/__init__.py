@@ -23,8 +23,7 @@ def _nothing(*_: object) -> bool:
 class Simulator(Device):
     """A launch has ended when it returns, so there is nothing to wait for."""
 
-    index = 0
-    current_index = wrap_stream = is_capturing = staticmethod(_nothing)
+    wrap_stream = is_capturing = staticmethod(_nothing)
     query = synchronize_stream = staticmethod(_nothing)
 
     def compile(

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from itertools import pairwise
@@ -12,6 +13,7 @@ import torch
 import cupy_losses as cl
 from cupy_losses import kernel
 from cupy_losses.interop import prepare
+from cupy_losses.interop.site import Site
 from cupy_losses.kernels_cu import device
 
 from ..layouts import LAYOUTS, contiguous
@@ -72,6 +74,35 @@ def test_inputs_are_untouched_and_bits_repeat(backend, subject):
             assert_same_bits(first, again)
     for before, after in zip((*args, upstream), (*arrays, up), strict=True):
         assert_same_bits(before, backend.tensor(after))
+
+
+@every_sample
+def test_new_data_at_the_same_addresses(backend, subject, monkeypatch, request):
+    """As in a training loop, where launches are repeated without their plan."""
+    memory, taken, allocator = {}, Counter(), Site.allocator
+
+    def recycling(self, spec):
+        def new():
+            taken[spec] += 1
+            return memory.setdefault((spec, taken[spec]), allocator(self, spec)())[...]
+
+        return new
+
+    prepare._runner.cache_clear()
+    request.addfinalizer(prepare._runner.cache_clear)
+    monkeypatch.setattr(Site, "allocator", recycling)
+    args = subject.args()
+    *arrays, up = targets = backend.arrays(*args, subject.upstream(args))
+    for _ in range(4):
+        taken.clear()
+        args = subject.args()
+        upstream = subject.upstream(args)
+        for target, source in zip(targets, backend.arrays(*args, upstream), strict=True):
+            target[...] = source
+        result, pullback = cl.vjp(subject.entry.op, *arrays, **subject.sample.options)
+        gradients = pullback(up)
+        chosen = [backend.tensor(gradients[i]) for i in subject.sample.wrt]
+        subject.check(args, backend.tensor(result), chosen, upstream)
 
 
 @every_sample
