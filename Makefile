@@ -4,10 +4,12 @@ COMMA := ,
 RUN := $(VENV)/bin/python -m
 
 # The newest CUDA that the driver supports: empty without a driver, or with one older than CUDA 12.
-CUDA := $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA (UMD )?Version: *(1[2-9]|[2-9][0-9]).*/\2/p')
-CUPY := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13))
-# The torch on PyPI is built for CUDA 13.
-TORCH := torch==2.13.0 $(if $(filter 12,$(CUDA)),--extra-index-url https://download.pytorch.org/whl/cu126)
+DRIVER := $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA (UMD )?Version: *(1[2-9]|[2-9][0-9]).*/\2/p')
+# CUDA 13 has dropped the cards before compute capability 7.5.
+OLD_CARDS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -E '^([0-6]\.|7\.[0-4])')
+CUPY := $(if $(DRIVER),$(if $(filter 12,$(DRIVER))$(OLD_CARDS),cuda12,cuda13))
+# The last torch on PyPI for CUDA 12 is 2.10, which runs on compute capability 7.0 to 12.0.
+TORCH := torch==$(if $(filter cuda12,$(CUPY)),2.10.0,2.13.0)
 
 .PHONY: demo notebooks test lint sanitize sanitize-gpu
 
@@ -49,6 +51,7 @@ $(VENV)/has-package: pyproject.toml
 
 $(VENV)/has-tools: $(VENV)/has-package
 	$(RUN) pip install --quiet --editable ".[test,lint$(CUPY:%=$(COMMA)%)]" $(TORCH)
+	$(RUN) pip install --quiet --no-deps segmentation-models-pytorch  # only its losses are used
 	touch $@
 
 $(VENV)/has-notebooks: $(VENV)/has-package

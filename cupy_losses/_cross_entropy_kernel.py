@@ -45,6 +45,15 @@ class Settings(NamedTuple):
     argument: str = "target"  # what errors call the labels
     shifts: bool = False  # a position's label is the next in the last axis
     sharded: bool = False
+    is_label_map: bool = False  # the target holds labels, whatever its type
+    zero_if_all_ignored: bool = False  # where torch has no such loss, whose NaN would be expected
+
+    def is_soft(self, target: Spec) -> bool:
+        """Whether the target holds probabilities."""
+        return target.dtype in FLOATS and not self.is_label_map
+
+    def labels_in(self, target: Spec) -> Spec:
+        return NO_LABELS if self.is_soft(target) else target
 
 
 def class_axis(input: Spec, class_dim: int) -> int:
@@ -85,10 +94,6 @@ def totals_end(input: Spec, positions: int) -> int:
     return 4 * ITEMSIZE[accumulator(input)] * (1 + positions)
 
 
-def labels_of(target: Spec) -> Spec:
-    return NO_LABELS if target.dtype in FLOATS else target
-
-
 def variant_of(specs: Specs, classes: int, soft: bool, settings: Settings) -> dict[str, str | int]:
     """What cross_entropy.cuh needs, for its input, target, weight and normalizer."""
     input, target, weight, normalizer = specs
@@ -99,7 +104,7 @@ def variant_of(specs: Specs, classes: int, soft: bool, settings: Settings) -> di
         "Real": input.dtype,
         "Acc": accumulator(input),
         "Target": target.dtype if soft else checked,
-        "Label": labels_of(target).dtype,
+        "Label": (NO_LABELS if soft else target).dtype,
         "Checked": checked,
         "Weight": weight.dtype if weight else "float32",
         "Normalizer": normalizer.dtype if normalizer and normalizer is not NUMBER else "int64",
@@ -160,7 +165,7 @@ class MainKernel:
         input, target, weight, _ = specs
         assert input is not None
         assert target is not None
-        soft, axis = target.dtype in FLOATS, class_axis(input, settings.class_dim)
+        soft, axis = settings.is_soft(target), class_axis(input, settings.class_dim)
         size = ITEMSIZE[input.dtype]
         layout = layout_of(input, target if soft else None, axis, gradients)._replace(
             is_costly=not soft and (size == 8 or (size == 2 and settings.softcap is not None))

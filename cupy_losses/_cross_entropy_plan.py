@@ -6,22 +6,22 @@ from collections.abc import Collection, Hashable
 from math import isnan
 
 from . import _schedules
-from ._cross_entropy_kernel import PER_CALL, MainKernel, Settings, labels_of, totals_end
+from ._cross_entropy_kernel import PER_CALL, MainKernel, Settings, totals_end
 from ._grid import total_launcher
 from ._labels import LabelCheck, checked_bytes, label_rule
 from .interop.op import Backward, Forward, Options, Outputs, Specs
 from .interop.site import Site
-from .interop.spec import FLOATS, Spec
+from .interop.spec import Spec
 
 # From this many classes on, forward saves four values a position, which spares backward a
 # reduction. For fewer, recomputing them costs less than their traffic.
 SAVES_TOTALS_FROM = 2048
 
 
-def saved_offsets(input: Spec, target: Spec, classes: int, positions: int) -> tuple[int, int]:
+def saved_offsets(input: Spec, labels: Spec, classes: int, positions: int) -> tuple[int, int]:
     """Of the checked labels, which follow a Header and any Totals, and of their end."""
     start = totals_end(input, positions if classes >= SAVES_TOTALS_FROM else 0)
-    return start, start + checked_bytes(target, classes)
+    return start, start + checked_bytes(labels, classes)
 
 
 class CrossEntropyPlan:
@@ -33,20 +33,21 @@ class CrossEntropyPlan:
         assert input is not None
         assert target is not None
         settings = Settings(*options)
-        soft, labels = target.dtype in FLOATS, labels_of(target)
+        soft, labels = settings.is_soft(target), settings.labels_in(target)
         self._reduced = reduced = settings.reduction != "none"
         self._is_empty = 0 in input.shape
 
         main = MainKernel(device, specs, outputs.gradients, settings, _schedules.choose)
         self.schedule, self.program, classes = main.schedule, main.program, main.classes
         self._grid = grid = main.grid(classes >= SAVES_TOTALS_FROM, (*PER_CALL, "check"))
-        self._checked = 0 if soft else saved_offsets(input, target, classes, main.positions)[0]
+        self._checked = 0 if soft else saved_offsets(input, labels, classes, main.positions)[0]
         # The guess outlives a change of batch size or sequence length.
         self.guess_key: Hashable = (classes, input.dtype, options)
         self.one_pass: Collection[int] = (0, 1) if reduced else ()
 
         mean = settings.reduction == "mean"
         self._denominator = float(main.positions if classes else 0) if mean else 1.0
+        can_host = grid.is_one_wave and main.schedule.cluster == 1
         self._check = LabelCheck(
             device,
             main.program,
@@ -55,29 +56,25 @@ class CrossEntropyPlan:
             weight.strides[0] if weight else 0,
             reduced=reduced or settings.selects,
             divide_by_weight=mean and not soft and normalizer is None,
+            zero_if_none_kept=not soft
+            and (normalizer is not None or (settings.zero_if_all_ignored and main.positions > 0)),
             argument=settings.argument,
             shifts=settings.shifts,
+            host=(grid.blocks, main.schedule.threads) if can_host else None,
         )
 
         # A small grid's last block adds up the loss, which saves a launch but delays every block.
         self._total = None
         if reduced and not grid.is_one_wave:
-            self._total = total_launcher(device, main.program, grid.blocks)
+            self._total = total_launcher(device, outputs.result.dtype, grid.blocks)
         self.scratch_bytes = max(self._check.scratch_bytes, grid.sums_bytes if reduced else 0)
-        self._is_fused = (
-            grid.is_one_wave
-            and main.schedule.cluster == 1
-            and self._check.fits_in(grid.blocks, main.schedule.threads)
-        )
 
     def forward(self, call: Forward) -> None:
         stream, result, saved, scratch = call.stream, call.result, call.saved, call.scratch
         x, target, weight, normalizer = call.inputs
         x_grad, target_grad, _, _ = call.gradients
         checked, denominator = self._checked and saved + self._checked, self._denominator
-        check = self._check.start(
-            call, target, saved, checked, weight, normalizer, denominator, self._is_fused
-        )
+        check = self._check.start(call, target, saved, checked, weight, normalizer, denominator)
         launch = self._grid.one_pass if x_grad or target_grad else self._grid.loss_only
         losses, total = (scratch, 0 if self._total else result) if self._reduced else (result, 0)
         addresses = (x, checked or target, weight, saved, x_grad, target_grad)

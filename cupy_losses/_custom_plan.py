@@ -28,7 +28,8 @@ class CustomPlan(TwoPassPlan):
         self._numbers = {**sizes, **dict(zip(definition.params, options, strict=True))}
         self._saved = definition.saved_offsets(arrays)[0]
         self._is_usable = [
-            not spec.misalignment and is_laid_out_like(spec, arrays[name])
+            # C++ takes a bool's byte for 0 or 1, which a copy makes sure of.
+            spec.dtype != "bool" and not spec.misalignment and is_laid_out_like(spec, arrays[name])
             for name, spec in zip(definition.inputs, given, strict=True)
         ]
         dtypes = {name: spec.dtype for name, spec in arrays.items()}

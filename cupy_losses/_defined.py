@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from .interop.dispatch import binders, run
+from .interop.dynamo import with_own_code
 from .interop.op import Array, Call, Op
 
 _IDENTIFIER = re.compile(r"[A-Za-z](?:_?[A-Za-z0-9])*_?")
@@ -43,7 +44,7 @@ def check_names(what: str, names: Iterable[object], taken: set[str]) -> tuple[st
 
 
 def digest(*definition: object) -> str:
-    """Tells definitions apart in compiled graphs, which are cached on disk."""
+    """Tells definitions apart in compiled and exported graphs, which are kept on disk."""
     return hashlib.sha256(repr(definition).encode()).hexdigest()[:16]
 
 
@@ -77,6 +78,8 @@ class DefinedOp:
         signature = self.__signature__ = bind.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         self._bind = binders[self] = bind
         self._definition, self.__name__ = definition, op.name
+        own = {"__call__": with_own_code(DefinedOp.__call__, op.name + op.identity)}
+        self.__class__ = type("DefinedOp", (DefinedOp,), own)
 
     def __call__(self, /, *args: Array, **kwargs: Any) -> Array:
         return run(self._bind(*args, **kwargs))

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable
 from functools import cache, partial
-from math import inf, isnan
+from math import inf, isnan, nan
 from typing import NamedTuple
 
 from . import _checks, _schedules
 from . import _cross_entropy_kernel as entropy
 from ._grid import block_for
 from ._label_maps import label_map
-from ._labels import LabelCheck, checked_bytes, label_rule
+from ._labels import LabelCheck, checked_bytes, label_rule, share_rule
 from ._schedules import ceil_div
 from ._sums import Sum
 from .interop.op import Array, Backward, Forward, Options, Outputs, Specs
 from .interop.site import Site
-from .interop.spec import FLOATS, ITEMSIZE, Spec, count, dense, offsets_of
+from .interop.spec import ITEMSIZE, Spec, count, dense, offsets_of
 from .kernels_cu.device import Launch
 from .kernels_cu.sources import Program
 
@@ -25,7 +25,7 @@ _TOTALS = ("sums", "weight", "result", "upstream", "upstream_stride", "header", 
 
 
 class DiceSettings(NamedTuple):
-    activation: str
+    activation: str | None
     reduction: str
     check: str
     ignore_index: int
@@ -40,6 +40,7 @@ class DiceSettings(NamedTuple):
     beta: float
     lambda_dice: float
     lambda_ce: float
+    label_smoothing: float
     group: str | None
     replicas: int
     rank: int
@@ -48,14 +49,12 @@ class DiceSettings(NamedTuple):
         return 1 if classes > 1 and not self.include_background else 0
 
 
-def target_of(input: Spec, target: Spec, settings: DiceSettings) -> tuple[Spec, bool]:
+def target_of(input: Spec, target: Spec) -> tuple[Spec, bool]:
     """The target as the kernels read it, and whether it has a value for each class."""
-    if target.dtype == "bool":
-        target = target._replace(dtype="uint8")
     if input.shape[1] == 1 and len(target.shape) == len(input.shape) - 1:  # a mask
         shape, strides = (target.shape[0], 1, *target.shape[1:]), target.strides
         target = target._replace(shape=shape, strides=(strides[0], 0, *strides[1:]))
-    if target.shape == input.shape and (target.dtype in FLOATS or settings.activation == "sigmoid"):
+    if target.shape == input.shape:
         _checks.require_dtype("target", target, ITEMSIZE, "floats, integers or booleans")
         return target, True
     return label_map(input, target), False
@@ -63,10 +62,10 @@ def target_of(input: Spec, target: Spec, settings: DiceSettings) -> tuple[Spec, 
 
 def saved_offsets(input: Spec, target: Spec, settings: DiceSettings) -> list[int]:
     """Of the check's header, of dice_totals.cuh's rows of sums and slopes, and of any labels."""
-    target, is_dense = target_of(input, target, settings)
+    target, is_dense = target_of(input, target)
     checked = 0 if is_dense else checked_bytes(target, input.shape[1])
     groups = 1 if settings.batch else input.shape[0]
-    slopes = groups * input.shape[1] * 2 * ITEMSIZE[_checks.accumulator(input)]
+    slopes = groups * (input.shape[1] + 1) * 2 * ITEMSIZE[_checks.accumulator(input)]
     return offsets_of(32, groups * (3 * input.shape[1] + 3) * 8, slopes, checked)
 
 
@@ -87,9 +86,8 @@ class DicePlan:
         assert input is not None
         assert given is not None
         device, limits, acc = site.device, site.device.limits, _checks.accumulator(input)
-        target, is_dense = target_of(input, given, settings)
-        labels = entropy.labels_of(target)
-        (images, classes), is_sigmoid = input.shape[:2], settings.activation == "sigmoid"
+        target, is_dense = target_of(input, given)
+        (images, classes), is_softmax = input.shape[:2], settings.activation == "softmax"
         groups, width = 1 if settings.batch else images, 3 * classes + 3
         self._site, self._group = site, settings.group
         self.one_pass: Collection[int] = () if settings.reduction == "none" else (0,)
@@ -99,11 +97,15 @@ class DicePlan:
         self._sums_end = self._sums + 8 * groups * width
 
         with_entropy = settings.lambda_ce > 0
-        plain = entropy.Settings(settings.ignore_index, "sum")
-        rule = label_rule(labels, 2 if is_dense else classes, settings.ignore_index)
+        plain = entropy.Settings(settings.ignore_index, "sum", settings.label_smoothing)
+        rule = label_rule(target, classes, settings.ignore_index)
+        if is_dense:  # under the softmax, one class of a pixel cannot be left out
+            rule = share_rule(target, None if is_softmax else settings.ignore_index)
+        ignored = float(settings.ignore_index) if rule[1] else nan
         variant = entropy.variant_of((input, target, weight, None), classes, is_dense, plain)
-        variant |= {"kSigmoid": is_sigmoid, "kSquared": settings.squared_pred}
-        variant |= {"kWithEntropy": with_entropy, "kIntegerTarget": labels is target}
+        variant |= {"Label": target.dtype, "kSquared": settings.squared_pred}
+        variant |= {"kSoftmax": is_softmax, "kSigmoid": settings.activation == "sigmoid"}
+        variant |= {"kWithEntropy": with_entropy, "kUnreduced": settings.reduction == "none"}
         probabilities = target if is_dense else None
         layout = entropy.layout_of(input, probabilities, 1, outputs.gradients, by_images=True)
         positions = layout.positions // max(groups, 1)
@@ -119,7 +121,7 @@ class DicePlan:
             most = limits.multiprocessors * schedule.resident * (_WAVES if is_forward else 32)
             steps = ceil_div(positions, schedule.positions_per_step)
             blocks = max(min(steps, ceil_div(most, max(groups, 1))), 1)
-            extra = {"extra": [groups, positions, blocks]}
+            extra = {"extra": [groups, positions, blocks, ignored]}
             packer = kernel.arguments.bind(
                 fields | entropy.fields_of_layout(own, schedule) | extra, entropy.PER_CALL
             )
@@ -138,15 +140,15 @@ class DicePlan:
         self._check = LabelCheck(
             device,
             program,
-            labels,
+            target,
             rule,
             weight.strides[0] if weight else 0,
             reduced=True,
-            divide_by_weight=labels is target,
+            divide_by_weight=not (is_dense and is_softmax),
             in_memory_order=is_dense,
         )
-        self._weighs_labels = with_entropy and not is_sigmoid
-        self._denominator = float(layout.positions * (classes if is_sigmoid else 1))
+        self._weighs_labels = with_entropy and is_softmax and not is_dense
+        self._denominator = float(layout.positions)
         self.scratch_bytes = self._check.scratch_bytes
 
         first, is_mean = settings.first_class(classes), settings.reduction == "mean"
@@ -165,7 +167,7 @@ class DicePlan:
             "smooth_dr": settings.smooth_dr,
             "dice_share": settings.lambda_dice / terms if terms else inf,
             "entropy_share": settings.lambda_ce,
-            "per_label": is_mean * (classes if is_sigmoid and not is_dense else 1),
+            "per_label": is_mean * (1 if is_softmax or is_dense else classes),
             "replicas": settings.replicas,
         }
         threads = block_for(device, groups * classes)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from . import _checks
+from ._mathematics import as_mathematics
 from ._positions import MAX_AXES
 from .interop.op import Options, Outputs, Specs
 from .interop.spec import FLOATS, ITEMSIZE, NUMBER, Spec, count, dense, memory_order
@@ -48,6 +49,9 @@ class Formula:
     params: tuple[str, ...] = ()
     sums: tuple[tuple[str, str], ...] = ()
     mean_over: str | None = None  # a param whose sum, if it is given, is the mean's denominator
+    zero_if_weightless: bool = False  # is that mean, in place of torch's 0 / 0
+    promotes: bool = False  # the first input may hold integers, if another holds floats
+    is_users: bool = False  # its texts are read as mathematics
     header: str = "formula.cuh"  # or one that includes it, and adds functions
     in_c_order: bool = False  # the result and the gradients, whatever the inputs' layout
     # For sums only:
@@ -79,6 +83,7 @@ class Formula:
         scopes = [self.variables] * len(sums) + [(*sums, *self.params) if sums else self.variables]
         lines = ["namespace formula {"]
         for number, ((label, text), names) in enumerate(zip(self.quotes, scopes, strict=True)):
+            text = as_mathematics(text, label, names) if self.is_users else text
             start, end = _BODY if re.search(r"\breturn\b", without_comments(text)) else _EXPRESSION
             parameters = ", ".join(f"[[maybe_unused]] real {name}" for name in names)
             lines += [f"DEVICE real _text{number}({parameters}) {{", f'#line 1 "{label}"']
@@ -108,8 +113,9 @@ class Formula:
                 raise ValueError(
                     f"{name} has {len(spec.shape)} dimensions, over the limit of {MAX_AXES}"
                 )
-        _checks.require_float(self.inputs[0], arrays[self.inputs[0]])
         inputs = {name: arrays[name] for name in self.inputs}
+        if not (self.promotes and any(spec.dtype in FLOATS for spec in inputs.values())):
+            _checks.require_float(self.inputs[0], arrays[self.inputs[0]])
         shape = broadcast(inputs | {name: arrays[name] for name in self.labels if name in arrays})
         for name in (name for name in self.params if name in arrays and name not in self.labels):
             _check_param(name, arrays[name], () if self.has_rows else shape)

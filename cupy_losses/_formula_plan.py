@@ -203,7 +203,10 @@ class FormulaPlan:
         )
 
         kernel = device.kernel(program, "loss")
-        divisor = positions if reduction == "mean" else 1
+        self._weights = formula.divisor_index(specs, options)
+        divisor: float = positions if reduction == "mean" else 1
+        if self._weights is not None:  # then it serves only where the weights add up to 0
+            divisor = inf if formula.zero_if_weightless and positions else 0
         packer = kernel.arguments.bind(
             {
                 "positions": encode(axes),
@@ -218,10 +221,9 @@ class FormulaPlan:
         self._grid = grid = Grid(kernel, packer, schedule, positions)
         self._total = None
         if self._reduced and not grid.is_one_wave:
-            self._total = total_launcher(device, program, grid.blocks, divisor)
+            self._total = total_launcher(device, accumulator, grid.blocks, divisor)
         self.scratch_bytes = grid.sums_bytes if self._reduced else 0
 
-        self._weights = formula.divisor_index(specs, options)
         if self._weights is not None and (weights := specs[self._weights]):
             each = (*formula.positions(shape), 1) if formula.has_rows else shape
             self._sum_weights = Sum(site, broadcast_to(weights, each), dense((), accumulator))

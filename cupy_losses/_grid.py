@@ -40,8 +40,9 @@ class Grid:
         self.verify = kernel.launcher(packer, min(blocks, wave), threads, backward_shared)
 
 
-def total_launcher(device: Device, program: Program, parts: int, divisor: float = 1.0) -> Launch:
-    """Sums a double from each block. Takes those, a denominator that replaces `divisor` (or 0), and
-    where the loss goes."""
+def total_launcher(device: Device, accumulator: str, parts: int, divisor: float = 0.0) -> Launch:
+    """Sums a double from each block. Takes those, the address of a denominator (or 0), and where
+    the loss goes. `divisor` serves where there is no denominator, or it is 0."""
     fixed, per_call = {"parts": parts, "divisor": divisor}, ("sums", "denominator", "loss")
+    program = Program("total.cu", (("Acc", accumulator),))
     return device.launcher(program, "total_loss", fixed, per_call, 1, block_for(device, parts))

@@ -92,6 +92,7 @@ class OutputLayerPlan:
             weight_stride,
             reduced=reduced,
             divide_by_weight=settings.reduction == "mean" and normalizer is None,
+            zero_if_none_kept=normalizer is not None,
         )
 
         launcher = partial(device.launcher, program)
@@ -106,7 +107,9 @@ class OutputLayerPlan:
         self._list = [launcher(name, fixed, _LIST_FIELDS, blocks, threads) for name in names]
         fixed = {"slots": rows, "reduced": reduced}
         self._collect = launcher("collect_losses", fixed, _LOSS_FIELDS, blocks, threads)
-        self._total = total_launcher(device, program, blocks) if reduced and blocks > 1 else None
+        self._total = (
+            total_launcher(device, outputs.result.dtype, blocks) if reduced and blocks > 1 else None
+        )
         # The scratch holds the slots' losses, and then a value for each block.
         _, self._of_blocks, self.scratch_bytes = offsets_of(
             max(self._check.scratch_bytes, rows * self._size), 8 * blocks
@@ -155,7 +158,8 @@ class OutputLayerPlan:
         header, _, rows, labels = (call.saved + offset for offset in self._saved)
         # Where nothing is kept, an ignored row writes the zeros.
         used = self._rows if kept is None else max(kept, 1)
-        is_direct = self._is_plain and kept == self._rows
+        # Gathering also clears a row whose loss is dropped, which may hold NaN.
+        is_direct = self._is_plain and kept == self._rows and not (upstream and to_weights)
         sizes = chunk_sizes(used, self._rows, self._most[is_direct])
         largest = self._chunk(sizes[0], is_direct)
         made = [largest.new_memory[bool(to_input)]()]

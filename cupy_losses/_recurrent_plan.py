@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from . import _recurrent_schedules
-from ._labels import LengthCheck
+from ._labels import LengthCheck, check_settings
 from ._positions import axes_of
 from ._recurrent_layer import CELLS, Layer, layer_of, saved_of
 from ._schedules import ceil_div
@@ -79,7 +79,7 @@ class RecurrentPlan(TwoPassPlan):
         has_padding = lengths is not None and not layer.is_packed
         pitch = _pitch_in_place(input, layer, has_padding)
         self._staged_rows = 0 if pitch else layer.rows
-        settings = LengthCheck.settings(lengths, layer.accumulator)
+        settings = check_settings(lengths, layer.accumulator)
         settings |= {"Real": layer.dtype, "kCell": CELLS.index(layer.cell), "kOperands": 1}
         self._program = Program("recurrent_staging.cu", tuple(settings.items()))
         self._staging: dict[str, Value] = {

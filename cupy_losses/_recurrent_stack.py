@@ -9,7 +9,8 @@ from . import _checks
 from ._recurrent_layer import INPUTS, KINDS, check_options, describe
 from ._recurrent_plan import RecurrentPlan
 from .interop.compose import concatenate, dropout_mask
-from .interop.dispatch import operation
+from .interop.dispatch import backend_of, operation
+from .interop.dynamo import untraced
 from .interop.op import Array, Call, Op, Options
 from .interop.transforms import vjp
 
@@ -130,6 +131,12 @@ class Stack:
 
     def run(self, tape: list[Any] | None = None) -> tuple[Array, Any]:
         """Given a tape, appends each layer's pullback and the mask before it."""
+        if hasattr(self._input, "__torch_function__"):  # torch's own graphs keep their memory
+            return self._run(tape)
+        with backend_of("input", self._input).keeping_temporaries():
+            return self._run(tape)
+
+    def _run(self, tape: list[Any] | None) -> tuple[Array, Any]:
         x, finals = self._batched(self._input), []
         for number, names in enumerate(self._names):
             mask = None
@@ -171,4 +178,9 @@ class Stack:
             gradients = self._as_given(to_x), by_name, self._joined(to_first) if has_hx else None
             return gradients[:positional]
 
-        return result, pullback
+        @untraced
+        def keeping(upstream: Any) -> tuple[Any, ...]:
+            with backend_of("input", self._input).keeping_temporaries():
+                return pullback(upstream)
+
+        return result, keeping

@@ -91,7 +91,7 @@ class UpsampledPlan(TwoPassPlan):
         self._forward = forward.launcher(packer, blocks, forward_threads)
         shared = ((2 * chunk + 4) * (threads + columns + 2) + threads) * size
         self._backward = backward.launcher(packer, min(max(tiles, 1), most), threads, shared)
-        self._total = total_launcher(device, program, blocks) if reduced else None
+        self._total = total_launcher(device, outputs.result.dtype, blocks) if reduced else None
         self._check = LabelCheck(
             device,
             program,

@@ -22,20 +22,20 @@ class View(NamedTuple):
     dims: Sequence[Dims] = ()  # of the leading inputs; the others stay as they are
 
 
-def _viewed(spec: Spec | None, dims: Dims) -> Spec:
+def viewed(spec: Spec | None, dims: Dims) -> Spec:
     assert spec is not None
     shape = tuple(1 if dim is None else spec.shape[dim] for dim in dims)
     strides = tuple(0 if dim is None else spec.strides[dim] for dim in dims)
     return spec._replace(shape=shape, strides=strides)
 
 
-def _undone(dims: Dims) -> Dims:
+def undone(dims: Dims) -> Dims:
     return [dims.index(dim) for dim in range(len(dims)) if dim in dims]
 
 
 def _each(specs: Specs, dims: Sequence[Dims]) -> Specs:
     pairs = zip(specs, dims, strict=False)
-    return (*(spec and _viewed(spec, each) for spec, each in pairs), *specs[len(dims) :])
+    return (*(spec and viewed(spec, each) for spec, each in pairs), *specs[len(dims) :])
 
 
 def viewing_op(
@@ -54,7 +54,7 @@ def viewing_op(
 
     def describe(specs: Specs, options: Options) -> Outputs:
         found, _, outputs = resolve(specs, options)
-        return outputs._replace(gradients=_each(outputs.gradients, list(map(_undone, found.dims))))
+        return outputs._replace(gradients=_each(outputs.gradients, list(map(undone, found.dims))))
 
     def plan(site: Site, specs: Specs, options: Options, _: Outputs) -> Plan:
         found, specs, outputs = resolve(specs, options)

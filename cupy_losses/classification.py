@@ -10,7 +10,7 @@ from ._cross_entropy_plan import CrossEntropyPlan, saved_offsets
 from ._positions import MAX_AXES
 from .interop.dispatch import operation
 from .interop.op import Array, Call, Check, Op, Options, Outputs, Specs
-from .interop.spec import FLOATS, NUMBER, NUMERIC, Spec, count, dense, memory_order
+from .interop.spec import NUMBER, NUMERIC, Spec, count, dense, memory_order
 
 _LARGEST_OPTION = 1e30  # leaves room in float32
 
@@ -107,8 +107,9 @@ def _check_input(input: Spec, class_dim: int) -> None:
 def _check_target(
     target: Spec, input: Spec, positions: tuple[int, ...], settings: Settings
 ) -> None:
-    _checks.require_dtype("target", target, NUMERIC, "integer labels or float probabilities")
-    if target.dtype in FLOATS:
+    if not settings.is_label_map:
+        _checks.require_dtype("target", target, NUMERIC, "integer labels or float probabilities")
+    if settings.is_soft(target):
         if target.shape != input.shape:
             raise ValueError(
                 f"target has dtype {target.dtype}, so it holds probabilities and needs input's "
@@ -144,14 +145,14 @@ def _describe(specs: Specs, options: Options) -> Outputs:
     dtype, order = _checks.accumulator(input), memory_order(input)
     return Outputs(
         result=dense(positions if settings.reduction == "none" else (), dtype),
-        saved_bytes=saved_offsets(input, target, classes, count(positions))[1],
+        saved_bytes=saved_offsets(input, settings.labels_in(target), classes, count(positions))[1],
         gradients=(
             dense(input.shape, input.dtype, order),
-            dense(input.shape, target.dtype, order) if target.dtype in FLOATS else None,
+            dense(input.shape, target.dtype, order) if settings.is_soft(target) else None,
             None,
             None,
         ),
-        check=None if target.dtype in FLOATS else Check(settings.check),
+        check=None if settings.is_soft(target) else Check(settings.check),
     )
 
 

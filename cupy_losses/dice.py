@@ -10,11 +10,12 @@ from ._groups import group_of
 from ._positions import MAX_AXES
 from .interop.dispatch import operation
 from .interop.op import Array, Call, Check, Op, Options, Outputs, Specs
-from .interop.spec import FLOATS, dense, memory_order
+from .interop.spec import dense, memory_order
 
 MAX_CLASSES = 2**20
 MAX_IMAGES = 2**30
 _LARGEST_OPTION = 1e30
+_ACTIVATIONS = ("softmax", "sigmoid")
 
 
 @operation
@@ -22,7 +23,7 @@ def dice_loss(
     input: Array,
     target: Array,
     *,
-    activation: str = "softmax",
+    activation: str | None = "softmax",
     include_background: bool = True,
     batch: bool = False,
     squared_pred: bool = False,
@@ -45,9 +46,10 @@ def dice_loss(
 
     Args:
         input: Logits of shape (N, C, ...).
-        target: Integer labels of shape (N, ...) or (N, 1, ...). Or the shape of `input`, with a
-            value for each class: floats, or for the sigmoid also 0, 1 and `ignore_index`.
-        activation: "softmax", or "sigmoid" for classes that may overlap, and for a single one.
+        target: Labels of shape (N, ...) or (N, 1, ...), in any type. Or the shape of `input`, with
+            a value from 0 to 1 for each class or, except under the softmax, `ignore_index`.
+        activation: "softmax"; "sigmoid" for classes that may overlap, and for a single one; or None
+            if `input` holds probabilities.
         include_background: False leaves out class 0, unless it is the only one.
         batch: Sums over the whole batch, instead of each image.
         squared_pred: FP and FN use the sums of p^2 and t^2.
@@ -55,7 +57,8 @@ def dice_loss(
         alpha: Tversky's weight of the false positives.
         beta: Tversky's weight of the false negatives.
         skip_empty: A class that the target lacks has a loss of 0. It still counts in the mean.
-        weight: Multiplies each class's loss. Without the background, it may lack that entry.
+        weight: Multiplies each class's loss, unless only one is scored. Without the background, it
+            may lack that entry.
         ignore_index: Pixels with this label are in no sum.
         reduction: "mean", "sum", or "none" for shape (N, C, 1, ...), or with `batch` (C, 1, ...).
         process_group: With `batch`, sums over these torch processes too. The gradient is then
@@ -67,7 +70,7 @@ def dice_loss(
     0.5333
     """
     flags = include_background, batch, squared_pred, jaccard, skip_empty
-    numbers = smooth_nr, smooth_dr, alpha, beta, 1.0, 0.0
+    numbers = smooth_nr, smooth_dr, alpha, beta, 1.0, 0.0, 0.0
     options = (
         activation,
         reduction,
@@ -98,6 +101,7 @@ def dice_cross_entropy(
     weight: Array | None = None,
     lambda_dice: float = 1.0,
     lambda_ce: float = 1.0,
+    label_smoothing: float = 0.0,
     ignore_index: int = -100,
     reduction: str = "mean",
     process_group: Any = None,
@@ -107,15 +111,17 @@ def dice_cross_entropy(
 
     With the sigmoid the second term is the binary cross-entropy. It always has every class, and
     takes `weight` as its class weights or, if binary, as `pos_weight`. `reduction` is "mean" or
-    "sum", for both terms, and `process_group` covers both.
+    "sum", for both terms, and `process_group` covers both. `label_smoothing` is for the softmax's
+    cross-entropy, whose mean is 0 if every pixel is ignored.
 
     >>> import numpy as np, cupy_losses as cl
     >>> round(float(cl.dice_cross_entropy(np.zeros((1, 2, 4)), np.array([[0, 0, 0, 1]]))), 4)
     1.2265
     """
     _checks.one_of("reduction", reduction, _checks.REDUCTIONS[:2])
+    _checks.one_of("activation", activation, _ACTIVATIONS)  # cross-entropy needs logits
     flags = include_background, batch, squared_pred, jaccard, skip_empty
-    numbers = smooth_nr, smooth_dr, alpha, beta, lambda_dice, lambda_ce
+    numbers = smooth_nr, smooth_dr, alpha, beta, lambda_dice, lambda_ce, label_smoothing
     options = (
         activation,
         reduction,
@@ -132,14 +138,22 @@ def _check_options(options: Options) -> Options:
     given, names = DiceSettings._make(options), DiceSettings._fields
     if given.group is not None and not given.batch:
         raise ValueError("process_group needs batch=True: without it each image stands alone")
+    smoothing = _checks.number("label_smoothing", given.label_smoothing, 0, 1)
+    if smoothing and given.activation != "softmax":
+        raise ValueError(
+            f"label_smoothing needs the softmax, but activation is {given.activation!r}"
+        )
     return (
-        _checks.one_of("activation", given.activation, ("softmax", "sigmoid")),
+        None
+        if given.activation is None
+        else _checks.one_of("activation", given.activation, _ACTIVATIONS),
         _checks.one_of("reduction", given.reduction, _checks.REDUCTIONS),
         _checks.one_of("check", given.check, _checks.CHECKS),
         _checks.integer("ignore_index", given.ignore_index),
         *[_checks.flag(names[i], options[i]) for i in range(4, 9)],
         *[_checks.number(names[i], options[i], 0, _LARGEST_OPTION) for i in range(9, 15)],
-        *options[15:],
+        smoothing,
+        *options[16:],
     )
 
 
@@ -157,14 +171,16 @@ def _describe(specs: Specs, options: Options) -> Outputs:
     images, classes, *pixels = shape
     if classes == 1 and settings.activation == "softmax":
         raise ValueError("input has one class, whose softmax is always 1: use activation='sigmoid'")
-    viewed, is_dense = target_of(input, target, settings)
+    viewed, is_dense = target_of(input, target)
     if viewed.shape != (shape if is_dense else (images, *pixels)):
         raise ValueError(
             f"target must hold labels of shape {(images, *pixels)} or {(images, 1, *pixels)}, or "
-            f"floats of input's shape {shape}, but has {target.shape} and dtype {target.dtype}"
+            f"have input's shape {shape}, but has {target.shape}"
         )
-    if target.dtype in FLOATS and settings.ignore_index >= 0:
-        raise ValueError(f"ignore_index needs an integer target, but its dtype is {target.dtype}")
+    if is_dense and settings.activation == "softmax" and settings.ignore_index >= 0:
+        raise ValueError(
+            "ignore_index needs a map of labels, but target has a value for each class"
+        )
     scored = classes - settings.first_class(classes)
     if weight is not None:
         _checks.require_float("weight", weight)
@@ -177,7 +193,7 @@ def _describe(specs: Specs, options: Options) -> Outputs:
         dense(unreduced if settings.reduction == "none" else (), dtype),
         saved_offsets(input, target, settings)[-1],
         (dense(shape, input.dtype, [0, *order]), None, None),
-        check=None if target.dtype in FLOATS else Check(settings.check, settings.replicas > 1),
+        check=Check(settings.check, settings.replicas > 1),
     )
 
 

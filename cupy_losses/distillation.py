@@ -73,6 +73,7 @@ def _formula(is_mixed: bool, is_reversed: bool) -> Formula:
         ("student", "teacher"),
         ("mask", "temperature", "beta"),
         mean_over="mask",
+        zero_if_weightless=True,
         labels=("mask",),
         kernel=RowKernel("divergence.cu", settings, 8, is_mixed),
     )

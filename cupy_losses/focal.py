@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from . import _checks
+from . import _checks, _soft_focal
 from ._cross_entropy_kernel import Settings
 from ._formula import Formula, check_options
 from ._label_maps import label_map
 from ._views import View, viewing_op
 from .classification import CROSS_ENTROPY
 from .interop.dispatch import operation
-from .interop.op import Array, Call, Op, Options, Specs
+from .interop.op import Array, Call, Op, Options, Outputs, Plan, Specs
+from .interop.site import Site
 from .interop.spec import Spec
 
 MAX_GAMMA = 1e3
@@ -67,8 +68,10 @@ def focal_loss(
 ) -> Call:
     """Cross-entropy times (1 - p)^gamma, with p the softmax's probability of the label.
 
-    `input` is (N, C, ...), and `target` holds labels, shaped (N, ...) or (N, 1, ...). The rest is
-    as in `cross_entropy`, which this equals at a `gamma` of 0.
+    `input` is (N, C, ...), and `target` holds labels, shaped (N, ...) or (N, 1, ...). Or it has the
+    shape of `input`, with each class's share from 0 to 1, by which that class's loss counts. The
+    rest is as in `cross_entropy`, which this equals at a `gamma` of 0, except that the mean is 0 if
+    every label is ignored.
 
     >>> import numpy as np, cupy_losses as cl
     >>> round(float(cl.focal_loss(np.zeros((1, 2, 4, 4)), np.zeros((1, 4, 4), np.uint8))), 4)
@@ -87,18 +90,27 @@ def _as_entropy(specs: Specs, options: Options) -> tuple[Specs, Settings]:
     (input, target, *rest), (ignore_index, reduction, check, gamma) = specs, options
     assert input is not None
     assert target is not None
-    settings = Settings(ignore_index, reduction, check=check, gamma=gamma)
-    return (input, label_map(input, target), *rest), settings
+    labels = label_map(input, target)
+    is_map = labels.shape != input.shape
+    settings = Settings(ignore_index, reduction, check=check, gamma=gamma, zero_if_all_ignored=True)
+    return (input, labels, *rest), settings._replace(is_label_map=is_map)
+
+
+def _describe(specs: Specs, options: Options) -> Outputs:
+    (input, _, *rest), settings = viewed = _as_entropy(specs, options)
+    if settings.is_label_map:
+        return CROSS_ENTROPY.describe(*viewed)
+    CROSS_ENTROPY.describe((input, input, *rest), settings)  # checks all but the target
+    return _soft_focal.describe(*viewed)
+
+
+def _plan(site: Site, specs: Specs, options: Options, outputs: Outputs) -> Plan:
+    specs, settings = _as_entropy(specs, options)
+    if settings.is_label_map:
+        return CROSS_ENTROPY.plan(site, specs, settings, outputs)
+    return _soft_focal.SoftFocalPlan(site, specs, settings)
 
 
 _FOCAL = Op(
-    "focal_loss",
-    inputs=CROSS_ENTROPY.inputs,
-    required=2,
-    numbers=(),
-    check=_check_options,
-    describe=lambda specs, options: CROSS_ENTROPY.describe(*_as_entropy(specs, options)),
-    plan=lambda site, specs, options, outputs: CROSS_ENTROPY.plan(
-        site, *_as_entropy(specs, options), outputs
-    ),
+    "focal_loss", CROSS_ENTROPY.inputs, 2, (), _check_options, _describe, _plan
 ).registered()

@@ -17,13 +17,14 @@ from .kernels_cu.sources import read
 
 MAX_VARIABLES = 16
 MAX_SUMS = 8
+_MAY_BE_HIDDEN = {"alias", "lgamma", "lgammaf"}  # by a variable, as in stored formulas
 
 
 def _reserved() -> set[str]:
     """The names that a formula can use without declaring them, and those of the call."""
     library = read("dual.cuh").partition("namespace formula")[2]
     functions = re.findall(r"DEVICE real (\w+)\(|ALSO_AS\((\w+),", library)
-    return {*map("".join, functions), "real", "reduction", "DEVICE"} - {"alias"}
+    return {*map("".join, functions), "real", "reduction", "DEVICE"} - _MAY_BE_HIDDEN
 
 
 def _text(what: str, text: object) -> str:
@@ -50,6 +51,7 @@ def _define(
         tuple(
             (key, _text(f"sums[{key!r}]", sums[key])) for key in check_names("sums", sums, taken)
         ),
+        is_users=True,
     )
     if not formula.inputs or len(formula.variables) > MAX_VARIABLES:
         raise ValueError(
@@ -57,7 +59,8 @@ def _define(
             f"{len(formula.inputs)} and {len(formula.params)}"
         )
     defaults = {key: _checks.number(f"params[{key!r}]", value) for key, value in params.items()}
-    op = dataclasses.replace(formula_op(name, formula), identity=digest(formula)).registered()
+    identity = digest(formula.value, formula.inputs, formula.params, formula.sums)
+    op = dataclasses.replace(formula_op(name, formula), identity=identity).registered()
     arrays, numbers = formula.inputs, formula.params
 
     def to_call(values: dict[str, Any]) -> Call:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,7 +68,7 @@ def _differentiate(
     def draw(out: Array) -> Any:
         return np.asarray(random.uniform(0.5, 1.5, out.shape) * random.choice([-1, 1], out.shape))
 
-    if op in binders:
+    if (op.func if isinstance(op, partial) else op) in binders:
         out, pullback = vjp(op, *args, **kwargs)
         upstream = draw(out)
         return upstream, pullback(_like(out, upstream))

@@ -45,7 +45,7 @@ def ohem_cross_entropy(
         ignore_index: Positions with this label never count.
         check: As in `cross_entropy`.
 
-    The loss is 0 if no position is selected, and NaN if all are ignored.
+    The loss is 0 if no position is selected, as when all are ignored.
 
     >>> import numpy as np, cupy_losses as cl
     >>> logits = np.log([[0.5, 0.5], [0.9, 0.1]])
@@ -73,7 +73,7 @@ def _entropy(specs: Specs, options: Options) -> tuple[Specs, Settings, Outputs, 
     assert input is not None
     assert target is not None
     inner = (input, label_map(input, target), None, None)
-    settings = Settings(options[2], "none", check=options[3], selects=True)
+    settings = Settings(options[2], "none", check=options[3], selects=True, is_label_map=True)
     outputs = CROSS_ENTROPY.describe(inner, settings)
     losses = count(outputs.result.shape) * ITEMSIZE[outputs.result.dtype]
     return inner, settings, outputs, offsets_of(outputs.saved_bytes, losses)
@@ -113,7 +113,7 @@ class _Plan:
 
         self._start = launcher("start_selection", 1)
         self._count, self._sum = launcher("count_digit", blocks), launcher("sum_selected", blocks)
-        self._total = total_launcher(device, program, blocks)
+        self._total = total_launcher(device, acc, blocks, divisor=1)
         self._digits = ceil_div(8 * ITEMSIZE[acc] - 1, _DIGIT_BITS) + int(fixed["index_digits"])
         room = max(self._summed.scratch_bytes, _COUNTS_BYTES, 8 * blocks)
         _, self._selection, self.scratch_bytes = offsets_of(room, _SELECTION_BYTES)

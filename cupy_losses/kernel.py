@@ -13,8 +13,10 @@ from . import _checks
 from ._defined import digest
 from ._schedules import ceil_div
 from .interop.backend import Backend, library_of, place_name
-from .interop.dispatch import backend_of, untraced
+from .interop.dispatch import backend_of
+from .interop.dynamo import untraced
 from .interop.op import KERNELS, Array
+from .interop.prepare import not_dense
 from .interop.site import Site, site_of
 from .interop.spec import ITEMSIZE, Spec, count, dense, is_laid_out_like
 from .kernels_cu import simulator
@@ -129,6 +131,7 @@ class Kernel:
         if not pointers:
             raise TypeError(f"{self.name} takes no array, so there is no device to run it on")
         backend = backend_of(self._label(parameters[pointers[0]]), args[pointers[0]])
+        backend.refuse_tracers(f"the Kernel {self.name}")
         arrays, values, dtypes, places = backend.adopt(tuple(args)), list(args), {}, []
         for i in pointers:
             values[i], dtypes[i], place = self._check_array(
@@ -144,6 +147,12 @@ class Kernel:
         types = self.deduce({parameters[i].name: dtype for i, dtype in dtypes.items()})
         with site.made_current():
             stream = backend.stream_getter(site.place)()
+            for i in (i for i in pointers if dtypes[i] == "bool"):  # C++ takes its bytes for 0 or 1
+                clean = (
+                    arrays[i] if self._written[i] else site.empty(dense(arrays[i].shape, "bool"))
+                )
+                backend.fill(clean, arrays[i])
+                values[i], arrays = backend.address(clean), (*arrays, clean)
             self.launch_at(site, stream, geometry, types, values)
             if backend.retain:
                 backend.retain(
@@ -166,8 +175,10 @@ class Kernel:
         spec, place = _contiguous(backend, label, backend.traits(array))
         address = backend.address(array)
         alignment = max(parameter.alignment, ITEMSIZE.get(spec.dtype, 1))
-        if address % alignment or (not address and count(spec.shape)):
-            raise ValueError(f"{label} must be in plain memory, aligned to {alignment} bytes")
+        if count(spec.shape) and not backend.has_memory(array):
+            raise not_dense(label)
+        if address % alignment:
+            raise ValueError(f"{label} must be aligned to {alignment} bytes")
         if parameter.is_written and not backend.is_writable(given, array):
             raise ValueError(f"{label} cannot be written: declare it const if it is only read")
         return address, spec.dtype, place

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from . import _checks
 from ._grid import block_for
-from ._labels import LengthCheck
+from ._labels import LengthCheck, check_settings
 from ._positions import MAX_AXES, axes_of, encode
 from ._schedules import ceil_div
 from .interop.dispatch import run
@@ -83,7 +83,7 @@ class _Plan(TwoPassPlan):
         device, limits, (*pools, candidates) = site.device, site.device.limits, scores.shape
         threads = min(block_for(device, ceil_div(candidates, 16)), 256)
         settings: dict[str, str | int] = {
-            **LengthCheck.settings(lengths, outputs.result.dtype),
+            **check_settings(lengths, outputs.result.dtype),
             "Score": scores.dtype,
             "Relevance": relevant.dtype,
             "kOperands": 3,

@@ -9,7 +9,7 @@ from math import inf
 from . import _checks
 from ._formula import Formula, broadcast, check_options
 from ._views import Dims, View, viewing_op
-from .interop.dispatch import operation
+from .interop.dispatch import is_autocast, operation
 from .interop.op import Array, Call, Options
 from .interop.spec import Spec
 
@@ -41,18 +41,24 @@ def _require_one_length(names: Sequence[str], specs: Sequence[Spec]) -> None:
 def cosine_similarity(x1: Array, x2: Array, dim: int = 1, eps: float = 1e-8) -> Call:
     """The cosine of the angle between x1 and x2 along `dim`, after they are broadcast.
 
-    Each length counts as at least `eps`. The result keeps the inputs' type and lies between -1 and
-    1. Against a zero vector it is 0, and so are the gradients.
+    Each length counts as at least `eps`. The result lies between -1 and 1, and keeps the inputs'
+    type, except that under torch's autocast it is at least float32. Against a zero vector it is 0,
+    and so are the gradients.
 
     >>> import numpy as np, cupy_losses as cl
     >>> cl.cosine_similarity(np.array([[3.0, 4.0], [0.0, 0.0]]), np.array([1.0, 0.0])).round(4)
     array([0.6, 0. ])
     """
-    return _COSINE_SIMILARITY, (x1, x2, _checks.number("eps", eps, 0, inf)), (dim,), False
+    return (
+        _COSINE_SIMILARITY,
+        (x1, x2, _checks.number("eps", eps, 0, inf)),
+        (dim, is_autocast(x1)),
+        False,
+    )
 
 
 def _view_similarity(specs: Sequence[Spec], options: Options) -> View:
-    (x1, x2, _), (dim,) = specs, options
+    (x1, x2, _), (dim, widens) = specs, options
     rank = max(len(broadcast({"x1": x1, "x2": x2})), 1)
     if not -rank <= dim < rank:
         raise ValueError(f"dim is {dim}, but x1 and x2 broadcast to {rank} dimensions")
@@ -61,7 +67,8 @@ def _view_similarity(specs: Sequence[Spec], options: Options) -> View:
     def dims(missing: int) -> Dims:
         return [each - missing if each >= missing else None for each in order]
 
-    return View(_SIMILARITY, "none", [dims(rank - len(spec.shape)) for spec in (x1, x2)])
+    formula = replace(_SIMILARITY, keeps_type=not widens)
+    return View(formula, "none", [dims(rank - len(spec.shape)) for spec in (x1, x2)])
 
 
 _SIMILARITY = Formula(
@@ -70,12 +77,12 @@ _SIMILARITY = Formula(
     ("eps",),
     _products("x1", "x2"),
     header=_HEADER,
-    keeps_type=True,
+    promotes=True,
 )
 _COSINE_SIMILARITY = viewing_op(
     "cosine_similarity",
     _SIMILARITY,
-    lambda options: (_checks.integer("dim", options[0]),),
+    lambda options: (_checks.integer("dim", options[0]), options[1]),
     _view_similarity,
 )
 
@@ -109,6 +116,7 @@ _MARGIN = Formula(
     ("input1", "input2", "target"),
     ("margin",),
     header=_HEADER,
+    promotes=True,
 )
 _MARGIN_RANKING = viewing_op("margin_ranking_loss", _MARGIN, check_options, _view_margin)
 
@@ -156,6 +164,7 @@ def _triplet(p: float, swap: bool) -> Formula:
         ("margin", "eps", "p"),
         tuple((name, f"{term}({difference} + eps)") for name, difference in pairs.items()),
         header=_HEADER,
+        promotes=True,
         norms=not term,
     )
 
@@ -223,6 +232,7 @@ _EMBEDDING = Formula(
     ("target", "margin"),
     _products("input1", "input2"),
     header=_HEADER,
+    promotes=True,
     labels=("target",),
 )
 _COSINE_EMBEDDING = viewing_op("cosine_embedding_loss", _EMBEDDING, check_options, _view_embedding)
@@ -281,5 +291,6 @@ _HINGE = Formula(
         *(("qp", "query * positive"), ("qn", "query * negative")),
     ),
     header=_HEADER,
+    promotes=True,
 )
 _COSINE_HINGE = viewing_op("cosine_hinge_loss", _HINGE, check_options, _view_hinge)

@@ -9,6 +9,7 @@ from typing import Any, ParamSpec
 
 from . import _checks
 from ._recurrent_stack import Stack
+from .interop.dynamo import with_own_code
 from .interop.op import Array
 from .interop.transforms import composites
 
@@ -18,10 +19,10 @@ P = ParamSpec("P")
 def _stacked(bind: Callable[P, Stack]) -> Callable[P, tuple[Array, Any]]:
     """As `operation` does for one op."""
 
-    @functools.wraps(bind)
     def function(*args: P.args, **kwargs: P.kwargs) -> tuple[Array, Any]:
         return bind(*args, **kwargs).run()
 
+    function = functools.update_wrapper(with_own_code(function, bind.__name__), bind)
     signature = inspect.signature(bind).replace(return_annotation="tuple[Array, Any]")
     function.__signature__ = signature  # type: ignore[attr-defined]
     composites[function] = lambda *args, **kwargs: bind(*args, **kwargs).vjp(len(args))

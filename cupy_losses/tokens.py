@@ -35,7 +35,8 @@ def token_log_probs(
     array([-1.3863,  0.    ])
     """
     overwrite = _checks.flag("inplace_backward", inplace_backward)
-    return _LOG_PROBS, (logits, tokens, None, None), (ignore_index, check, temperature), overwrite
+    options = ignore_index, "none", 0.0, None, 0.0, -1, check, temperature
+    return _LOG_PROBS, (logits, tokens, None, None), options, overwrite
 
 
 @operation
@@ -47,6 +48,11 @@ def causal_lm_loss(
     ignore_index: int = -100,
     shift_labels: Array | None = None,
     *,
+    weight: Array | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
     inplace_backward: bool = False,
     check: str = "auto",
     **unused: Any,
@@ -60,21 +66,27 @@ def causal_lm_loss(
         num_items_in_batch: Replaces the count of kept labels as the denominator.
         ignore_index: Labels that add nothing.
         shift_labels: Labels that are already shifted, in place of `labels`.
-        inplace_backward: As in `cross_entropy`.
-        check: As in `cross_entropy`.
         unused: Whatever else the model passes on.
+
+    The other options are as in `cross_entropy`.
 
     >>> import numpy as np, cupy_losses as cl
     >>> logits = np.array([[[0.0, 1.0], [9.0, 9.0]]])
     >>> round(float(cl.causal_lm_loss(logits, np.array([[0, 1]]), vocab_size=2)), 4)
     0.3133
     """
+    if "normalizer" in unused or "class_dim" in unused:
+        raise TypeError(
+            "causal_lm_loss takes neither normalizer nor class_dim: pass num_items_in_batch, and "
+            "logits with the vocabulary last"
+        )
     op, target = (_CAUSAL, labels) if shift_labels is None else (_SHIFTED, shift_labels)
-    items = checked_normalizer(num_items_in_batch, "mean", "num_items_in_batch")
+    items = checked_normalizer(num_items_in_batch, reduction, "num_items_in_batch")
     # A model that is split over several GPUs leaves these on the first.
-    inputs = logits, on_device_of(logits, target), None, on_device_of(logits, items)
+    inputs = logits, *[on_device_of(logits, each) for each in (target, weight, items)]
     overwrite = _checks.flag("inplace_backward", inplace_backward)
-    return op, inputs, (ignore_index, check, vocab_size), overwrite
+    options = ignore_index, reduction, label_smoothing, softcap, z_loss, -1, check, vocab_size
+    return op, inputs, options, overwrite
 
 
 def _with_tokens(logits: Spec, labels: Spec, name: str, vocabulary: int | None = None) -> Spec:
@@ -96,15 +108,12 @@ def _with_tokens(logits: Spec, labels: Spec, name: str, vocabulary: int | None =
 
 
 def _of_log_probs(logits: Spec, tokens: Spec, name: str, options: Options) -> tuple[Spec, Settings]:
-    ignore_index, check, temperature = options
-    settings = Settings(ignore_index, "none", check=check, temperature=temperature, sign=-1.0)
+    settings = Settings(*options[:-1])._replace(temperature=options[-1], sign=-1.0)
     return _with_tokens(logits, tokens, name), settings
 
 
 def _of_model(logits: Spec, labels: Spec, name: str, options: Options) -> tuple[Spec, Settings]:
-    ignore_index, check, vocabulary = options
-    settings = Settings(ignore_index, "mean", check=check)
-    return _with_tokens(logits, labels, name, vocabulary), settings
+    return _with_tokens(logits, labels, name, options[-1]), Settings(*options[:-1])
 
 
 def _of_unshifted(logits: Spec, labels: Spec, name: str, options: Options) -> tuple[Spec, Settings]:
@@ -120,22 +129,17 @@ def _op(
     check_last: Callable[[Any], Any],
     view: Callable[[Spec, Spec, str, Options], tuple[Spec, Settings]],
 ) -> Op:
-    """Its options are ignore_index, check, and one of its own."""
+    """Its options are cross-entropy's, and one of its own."""
 
     def check(options: Options) -> Options:
-        ignore_index = _checks.integer("ignore_index", options[0])
-        return (
-            ignore_index,
-            _checks.one_of("check", options[1], _checks.CHECKS),
-            check_last(options[2]),
-        )
+        return *CROSS_ENTROPY.check(options[:-1]), check_last(options[-1])
 
     def as_entropy(specs: Specs, options: Options) -> tuple[Specs, Settings]:
         logits, labels, *rest = specs
         assert logits is not None
         assert labels is not None
         logits, settings = view(logits, labels, argument, options)
-        return (logits, labels, *rest), settings._replace(class_dim=-1, argument=argument)
+        return (logits, labels, *rest), settings._replace(argument=argument)
 
     def describe(specs: Specs, options: Options) -> Outputs:
         outputs = CROSS_ENTROPY.describe(*as_entropy(specs, options))

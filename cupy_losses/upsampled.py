@@ -61,7 +61,9 @@ def _describe(specs: Specs, options: Options) -> Outputs:
             f"{input.shape} and {target.shape}"
         )
     large = dense((*input.shape[:2], *labels.shape[1:]), input.dtype)
-    outputs = CROSS_ENTROPY.describe((large, labels, weight, None), Settings(*options[:-1]))
+    outputs = CROSS_ENTROPY.describe(
+        (large, labels, weight, None), Settings(*options[:-1])._replace(is_label_map=True)
+    )
     gradient = dense(input.shape, input.dtype, memory_order(input))
     saved = totals_end(input, count(labels.shape))  # the Slopes are as large as Totals
     return outputs._replace(saved_bytes=saved, gradients=(gradient, None, None))

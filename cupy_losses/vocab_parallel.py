@@ -114,6 +114,7 @@ class _Plan(TwoPassPlan):
         fields = label_fields(program, target, rule, "target") | {
             "reduced": self._reduced,
             "divide_by_weight": settings.reduction == "mean" and normalizer is None,
+            "zero_if_none_kept": normalizer is not None,
             "process": process,
             "processes": processes,
             "parts": parts,

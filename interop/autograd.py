@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._C import _any_requires_grad, _is_tracing, _len_torch_dispatch_stack, is_grad_enabled
 from torch._C import _are_functorch_transforms_active as _transforms_are_active
-from torch._C._autograd import _top_saved_tensors_default_hooks
+from torch._C._functorch import is_legacy_batchedtensor as _is_batched
 from torch.autograd import forward_ad
 
+from .dynamo import hide
 from .late_errors import raise_after_backward
 from .mailbox import Ticket
 from .op import Array, Call, Op, Options
@@ -21,11 +23,11 @@ from .torch_backend import TORCH
 
 # Hooks on saved tensors (checkpointing, offloading) drop and rebuild them to save memory, which a
 # gradient held until backward would undo.
-saved_tensor_hooks = partial(_top_saved_tensors_default_hooks, True)
+saved_tensor_hooks = partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
 
 
 def apply(call: Call) -> Array:
-    op, inputs, options, _ = call
+    op, inputs, options, overwrite = call
     if _transforms_are_active():
         *results, _ = _Transformable.apply(_Template(op, inputs, options), *inputs)
         return one_or_several(results)
@@ -35,9 +37,17 @@ def apply(call: Call) -> Array:
         return compiled.apply(call)
     # Forward-mode AD must reach the Function too, which refuses it.
     if (is_grad_enabled() and _any_requires_grad(*inputs)) or forward_ad._current_level >= 0:
+        for value in inputs:
+            if isinstance(value, Tensor) and value.is_inference():
+                return apply((op, tuple(map(_savable, inputs)), options, overwrite))
         return _apply_eager(call, *inputs)
     runner, inputs, addresses = prepare(TORCH, call)
     return runner.forward(inputs, addresses)[0]
+
+
+def _savable(value: Any) -> Any:
+    """Autograd refuses an inference tensor, since it could not tell whether that has changed."""
+    return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
 
 
 def one_or_several(arrays: Sequence[Array]) -> Array:
@@ -49,7 +59,7 @@ def checked_upstream(runner: Runner, upstreams: Sequence[Array]) -> tuple[Array,
     if runner.several:
         return runner.adopt_upstream(upstreams)
     upstream, strides = upstreams[0], runner.outputs.result.strides
-    if upstream.stride() == strides and not upstream.is_neg() and upstream.data_ptr():
+    if upstream.stride() == strides and not upstream.is_neg() and TORCH.has_memory(upstream):
         return upstream, 1 if strides else 0
     return runner.adopt_upstream(upstream)
 
@@ -127,6 +137,10 @@ class _Eager(torch.autograd.Function):
         for index in runner.arrays:
             stays = stays and tensors[index].data_ptr() == addresses[index]
         is_recorded = is_grad_enabled() or _transforms_are_active()
+        for upstream in upstreams:
+            if upstream is not None and _is_batched(upstream):
+                runner.check_repeatable(wanted)
+                stays = False
         if stays and not is_recorded:
             upstream, stride = checked_upstream(runner, upstreams)
             return None, *runner.backward(
@@ -136,13 +150,39 @@ class _Eager(torch.autograd.Function):
         pending.clear()
         template = _Template(runner.op, addresses, runner.options, runner.overwrites)
         gradients = _Gradient.apply if is_recorded else _Gradient.forward
-        return None, *gradients(template, wanted, len(upstreams), state, *upstreams, *tensors)
+
+        def pull_back(*upstreams: Array) -> Any:
+            return gradients(template, wanted, len(upstreams), state, *upstreams, *tensors)
+
+        return None, *_for_each_of_a_batch(pull_back, upstreams)
 
 
 # Function.apply only adds checks for torch.func, which `apply` above has made.
 _apply_eager = super(torch.autograd.Function, _Eager).apply
 # Likewise the node's own `apply` only looks for a `vjp` in place of `backward`.
 _Eager._backward_cls.apply = _Eager.backward  # type: ignore[attr-defined]
+hide(apply)
+hide(_Eager.backward)
+
+
+def _for_each_of_a_batch(pull_back: Callable[..., Any], upstreams: Sequence[Array]) -> Any:
+    """`is_grads_batched` and vectorized Jacobians hide a batch in each upstream gradient, with
+    torch's older vmap."""
+    batched = [each for each in upstreams if each is not None and _is_batched(each)]
+    if not batched:
+        return pull_back(*upstreams)
+    # At a level that a tensor does not have, its batch is of the size asked for.
+    sizes = ((n, len(torch._remove_batch_dim(batched[0], n, 0, 0))) for n in range(1, 64))
+    level, size = next((level, size) for level, size in sizes if size)
+    batches = [
+        [None] * size if u is None else torch._remove_batch_dim(u, level, size, 0)
+        for u in upstreams
+    ]
+    samples = [_for_each_of_a_batch(pull_back, each) for each in zip(*batches, strict=True)]
+    return [
+        None if each[0] is None else torch._add_batch_dim(torch.stack(each), 0, level)
+        for each in zip(*samples, strict=True)
+    ]
 
 
 class _Looped(torch.autograd.Function):

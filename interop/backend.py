@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, cast
+
+import numpy as np
 
 from ..kernels_cu.device import Stream
 from .spec import Spec
@@ -38,9 +40,19 @@ class Backend(ABC):
     """For a library that would reuse memory too soon. Called after the launches with the stream,
     whether it is capturing, the arrays read and the arrays made."""
 
+    keeping_temporaries: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Does the same for all that the library itself allocates within it."""
+
     def adopt(self, values: tuple[Array, ...]) -> tuple[Array, ...]:
         """Turns arrays into ones that kernels can address, and leaves anything else alone."""
         return values
+
+    def has_memory(self, array: Array) -> bool:
+        return bool(self.address(array))
+
+    def refuse_tracers(self, name: str) -> None:
+        """Before work on addresses that a tracer would not see."""
+        return
 
     def inspect(self, values: tuple[Array, ...]) -> Inspected:
         """The adopted values, their addresses, and a key with an entry for each."""
@@ -49,7 +61,7 @@ class Backend(ABC):
         key: list[Any] = []
         for value in values:
             if isinstance(value, self.array_type):
-                addresses.append(address := self.address(value))
+                addresses.append(address := self.address(value) if self.has_memory(value) else 0)
                 key.append((address and address & 15 | 16, *self.traits(value)))
             else:
                 addresses.append(0 if value is None else value)
@@ -81,7 +93,11 @@ class Backend(ABC):
         raise NotImplementedError("only GPU arrays have one")
 
     def fill(self, array: Array, values: Array | float) -> None:
-        array[...] = values
+        """Of booleans, any byte but 0 becomes true."""
+        if getattr(values, "dtype", None) == np.bool_:
+            np.not_equal(cast(Any, values).view("uint8"), 0, out=array)
+        else:
+            array[...] = values
 
     @abstractmethod
     def matmul(self, out: Array, left: Array, right: Array, bias: Array | None = None) -> None:
@@ -90,6 +106,14 @@ class Backend(ABC):
     def blas_handle(self, stream: Stream) -> int:
         """The library's cuBLAS handle for this thread and the current device, set to `stream`."""
         raise NotImplementedError("only GPU arrays have one")
+
+    def cuda_version(self) -> int:
+        """The major version that the library was built for."""
+        raise NotImplementedError("only GPU arrays have one")
+
+    def matmul_tf32(self) -> bool | None:
+        """Whether its user lets float32 products round to TF32, or None if the handle knows."""
+        return None
 
     def recurrent_tf32(self) -> bool:
         """Whether the library's user lets recurrent layers round float32 products to TF32."""

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..kernels_cu.device import Stream
-from .backend import HOST
+from .backend import HOST, Backend
 from .site import Site
 from .spec import ITEMSIZE, Spec, byte_range
 
@@ -49,18 +49,20 @@ def as_matrix(spec: Spec) -> Spec | None:
 class Blas(NamedTuple):
     """The library's handle, ready for products on one stream until the library uses it again."""
 
-    handle: ctypes.c_void_p | None  # None on the host
+    library: Any  # None on the host
+    handle: ctypes.c_void_p
     tf32: bool
 
 
 def blas_for(site: Site, stream: Stream, tf32: bool | None = None) -> Blas:
-    """With `tf32` None, float32 follows the handle's own setting."""
+    """With `tf32` None, float32 follows the library's setting for matrix products."""
     if site.place == HOST:
-        return Blas(None, False)
-    handle = ctypes.c_void_p(site.backend.blas_handle(stream))
+        return Blas(None, ctypes.c_void_p(), False)
+    handle, library = ctypes.c_void_p(site.backend.blas_handle(stream)), _cublas(site.backend)
+    tf32 = site.backend.matmul_tf32() if tf32 is None else tf32
     if tf32 is False:
-        _cublas().cublasSetMathMode(handle, _DEFAULT_MATH)  # torch sets its own before each use
-    return Blas(handle, bool(tf32))
+        library.cublasSetMathMode(handle, _DEFAULT_MATH)  # torch sets its own before each use
+    return Blas(library, handle, bool(tf32) and site.device.limits.compute_capability >= (8, 0))
 
 
 class Product:
@@ -91,12 +93,12 @@ class Product:
         self._compute = exact, _COMPUTE_TF32 if left.dtype == "float32" else exact
 
     def __call__(self, blas: Blas, out: int, left: int, right: int) -> None:
-        (handle, tf32), (head, a, b, c), at = blas, self._between, ctypes.c_void_p
+        (library, handle, tf32), (head, a, b, c), at = blas, self._between, ctypes.c_void_p
         if self._is_empty:
             return
-        if handle is None:
+        if library is None:
             _on_the_host(self._adds, *map(_view, self._specs, (out, left, right)))
-        elif status := _cublas().cublasGemmStridedBatchedEx_64(
+        elif status := library.cublasGemmStridedBatchedEx_64(
             handle, *head, at(right), *a, at(left), *b, at(out), *c, self._compute[tf32], _ANY_WAY
         ):
             raise RuntimeError(f"cuBLAS gave status {status} for a product of {self._specs}")
@@ -133,15 +135,13 @@ class SplitProduct:
 
 
 @cache
-def _cublas() -> ctypes.CDLL:
-    """The copy that torch or CuPy has loaded. CuPy finds its libraries the same way."""
-    from cuda.pathfinder import load_nvidia_dynamic_lib
-
-    return ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+def _cublas(backend: Backend) -> ctypes.CDLL:
+    """The copy that made the backend's handle, and so is loaded. Another version may be, too."""
+    return ctypes.CDLL(f"libcublas.so.{backend.cuda_version()}")
 
 
-def set_stream(handle: int, stream: Stream) -> None:
-    _cublas().cublasSetStream_v2(ctypes.c_void_p(handle), ctypes.c_void_p(stream))
+def set_stream(backend: Backend, handle: int, stream: Stream) -> None:
+    _cublas(backend).cublasSetStream_v2(ctypes.c_void_p(handle), ctypes.c_void_p(stream))
 
 
 def _view(spec: Spec, address: int) -> NDArray[Any]:

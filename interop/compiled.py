@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 from torch.fx.traceback import get_current_meta
 
 from .autograd import (
@@ -24,6 +23,7 @@ from .autograd import (
     saved_tensor_hooks,
     wanted_inputs,
 )
+from .examples_of_sizes import symbolic, with_examples
 from .graph_trees import is_warming_up, watch_if_captured
 from .late_errors import raise_after_backward
 from .mailbox import Ticket, open_tickets
@@ -53,6 +53,8 @@ _REVISION = 4
 
 def apply(call: Call) -> Array:
     """Traced by Dynamo. The op's name and options travel as one constant string."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value  # is slow
+
     op, inputs, options, _ = call
     tensors, given, constants = [], [], []
     for index, value in enumerate(inputs):
@@ -82,6 +84,10 @@ def _encode(name: str, given: object, options: object, revision: int, *constants
 def _parse(text: str) -> tuple[Op, tuple[int, ...], Options, tuple[Any, ...]]:
     """The last are the inputs without the tensors."""
     name, given, options, _, *constants = ast.literal_eval(text)
+    if name not in OPS:
+        raise RuntimeError(
+            f"this program calls your op {name}: define it before running the program"
+        )
     numbers = {index: float.fromhex(digits) for index, digits in constants}
     return OPS[name], given, options, tuple(map(numbers.get, range(len(OPS[name].inputs))))
 
@@ -103,12 +109,16 @@ def _spec(value: Tensor | float | None) -> Spec | None:
 
 def _describe(call: Call) -> Outputs:
     op, inputs, options, _ = call
-    return op.describe(tuple(map(_spec, inputs)), options)
+    specs = tuple(map(_spec, inputs))
+    if examples := with_examples(specs):  # the types of the early gradients depend on the sizes
+        return op.describe(examples, options)._replace(early=())
+    return op.describe(specs, options)
 
 
 def _fake(like: Tensor, spec: Spec | None) -> Tensor:
     assert spec is not None
-    return like.new_empty_strided(spec.shape, spec.strides, dtype=getattr(torch, spec.dtype))
+    shape, strides = ([symbolic(size) for size in each] for each in (spec.shape, spec.strides))
+    return like.new_empty_strided(shape, strides, dtype=getattr(torch, spec.dtype))
 
 
 class _Link(NamedTuple):
@@ -160,7 +170,7 @@ def _fake_forward(
 ) -> list[Tensor]:
     call, like = _decode(op, tensors)[0], tensors[0]
     outputs = _describe(call)
-    state = like.new_empty((outputs.saved_bytes,), dtype=torch.uint8)
+    state = like.new_empty((symbolic(outputs.saved_bytes),), dtype=torch.uint8)
     results = [_fake(like, spec) for spec in (outputs.result, *outputs.more)]
     early = [_fake(like, outputs.early[index]) for index in ahead if call[0].rescales]
     return [*results, state, *early]

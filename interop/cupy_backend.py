@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -16,27 +15,22 @@ from ..kernels_cu.device import Stream
 from ..kernels_cu.gpu import cupy, gpu
 from .backend import Backend
 from .blas import set_stream
+from .graph_memory import keep_for_graph, keeping_temporaries
 from .numpy_backend import element_strides
 from .op import Array
 from .spec import Spec, count, dense
 
 
-def keep_for_graph(
-    stream: Stream, capturing: bool, read: Sequence[Array], made: Sequence[Array]
-) -> None:
-    """CuPy's pool does not know that a graph uses its memory again on every replay. So all that a
-    captured call touches lives for as long as any array that it made."""
+def retain(stream: Stream, capturing: bool, read: Sequence[Array], made: Sequence[Array]) -> None:
     if capturing:
-        memory = [each.data for each in (*read, *made) if isinstance(each, cupy.ndarray)]
-        for each in made:
-            if each is not None:
-                weakref.finalize(each, len, memory)
+        keep_for_graph(stream, [a.data for a in (*read, *made) if isinstance(a, cupy.ndarray)])
 
 
 class CupyBackend(Backend):
     array_type = cupy.ndarray
     address = attrgetter("data.ptr")
-    retain = staticmethod(keep_for_graph)
+    retain = staticmethod(retain)
+    keeping_temporaries = staticmethod(keeping_temporaries)
 
     def traits(self, array: Array) -> tuple[Hashable, ...]:
         return array.shape, array.strides, array.dtype, array.data.device_id
@@ -69,11 +63,17 @@ class CupyBackend(Backend):
 
     def blas_handle(self, stream: Stream) -> int:
         handle: int = cupy.cuda.device.get_cublas_handle()
-        set_stream(handle, stream)  # CuPy's own function refuses a stream that is capturing
+        set_stream(self, handle, stream)  # CuPy's own function refuses a stream that is capturing
         return handle
 
-    def recurrent_tf32(self) -> bool:
+    def cuda_version(self) -> int:
+        version: int = cupy.cuda.runtime.runtimeGetVersion()
+        return version // 1000
+
+    def matmul_tf32(self) -> bool:
         return os.environ.get("CUPY_TF32", "0") != "0"
+
+    recurrent_tf32 = matmul_tf32
 
 
 CUPY = CupyBackend()

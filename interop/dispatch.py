@@ -6,18 +6,18 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from .backend import Backend, library_of
+from .dynamo import untraced, with_own_code
 from .numpy_backend import NUMPY
 from .op import Array, Call
 from .prepare import prepare
 
 P = ParamSpec("P")
-R = TypeVar("R")
 
 binders: WeakKeyDictionary[Callable[..., Array], Callable[..., Call]] = WeakKeyDictionary()
 """For each public function, the function that turns its arguments into a Call."""
@@ -66,38 +66,14 @@ def _autocast(call: Call) -> Call:
 def operation(bind: Callable[P, Call]) -> Callable[P, Array]:
     """Decorates a function that returns an op's Call."""
 
-    @functools.wraps(bind)
     def function(*args: P.args, **kwargs: P.kwargs) -> Array:
         return run(bind(*args, **kwargs))
 
+    function = functools.update_wrapper(with_own_code(function, bind.__name__), bind)
     signature = inspect.signature(bind).replace(return_annotation="Array")
     function.__signature__ = signature  # type: ignore[attr-defined]
     binders[function] = bind
     return function
-
-
-def _torch_is_imported() -> bool:
-    return sys.modules.get("torch") is not None
-
-
-# What torch.compiler.assume_constant_result does, without importing torch: see `run`.
-_torch_is_imported._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def untraced(function: Callable[P, R]) -> Callable[P, R]:
-    """Keeps torch.compile out of a function that works on addresses, with a graph break."""
-
-    @functools.wraps(function)
-    def guarded(*args: P.args, **kwargs: P.kwargs) -> R:
-        if _torch_is_imported():
-            import torch
-
-            if torch.compiler.is_dynamo_compiling():
-                result: R = torch.compiler.disable(function)(*args, **kwargs)
-                return result
-        return function(*args, **kwargs)
-
-    return guarded
 
 
 @untraced
@@ -108,6 +84,7 @@ def _evaluate(call: Call) -> Array:
 
 @functools.cache
 def _autograd() -> Callable[[Call], Array]:
+    from . import torch_backend  # noqa: F401  (first, since it refuses a torch that is too old)
     from .autograd import apply
 
     return apply

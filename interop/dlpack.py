@@ -60,7 +60,7 @@ def _on_host(foreign_type: type) -> Backend:
 @cache
 def _on_gpu(foreign_type: type) -> Backend:
     from ..kernels_cu.gpu import cupy
-    from .cupy_backend import CupyBackend, keep_for_graph
+    from .cupy_backend import CupyBackend, retain
 
     waiter = ThreadPoolExecutor(1, "cupy_losses")
 
@@ -69,7 +69,7 @@ def _on_gpu(foreign_type: type) -> Backend:
     ) -> None:
         # The owner does not know of our stream, and would reuse an array as soon as it is dropped.
         # Another thread holds on to the inputs until the kernels have read them.
-        keep_for_graph(stream, capturing, read, made)
+        retain(stream, capturing, read, made)
         if not capturing:
             done = cupy.cuda.Event(block=True, disable_timing=True)
             cupy.cuda.runtime.eventRecord(done.ptr, stream)

@@ -41,13 +41,13 @@ def _blame(backend: Backend, call: Call) -> None:
         try:
             backend.inspect((value,))
         except RuntimeError as error:
-            raise _not_dense(name) from error
+            raise not_dense(name) from error
 
 
-def _not_dense(name: str) -> TypeError:
+def not_dense(name: str) -> TypeError:
     return TypeError(
         f"{name} must be a plain dense array, but has no strided memory of its own: it is sparse, "
-        f"nested or a wrapper"
+        f"nested, freed or a wrapper such as a DTensor"
     )
 
 
@@ -93,7 +93,7 @@ def _runner(
             continue
         (spec, place), misalignment = backend.describe(name, entry[1:]), entry[0] & 15
         if not entry[0] and count(spec.shape):
-            raise _not_dense(name)
+            raise not_dense(name)
         if misalignment % ITEMSIZE.get(spec.dtype, 1):
             raise ValueError(f"{name} starts in the middle of a {spec.dtype} element: copy it")
         specs.append(spec._replace(misalignment=misalignment))

@@ -200,7 +200,7 @@ class Runner:
                 f"but is {library_of(type(given))}"
             )
         stride = _upstream_stride(backend, backend.traits(given), result, self._place)
-        if stride is not None and backend.address(given):  # torch's zeros may have no memory
+        if stride is not None and backend.has_memory(given):
             return given, stride
         return self._site.filled(result, given), 1 if result.shape else 0
 

@@ -10,12 +10,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import guards
 
 from ..kernels_cu.device import Stream
 from .backend import HOST, Backend, Inspected
+from .dynamo import call_hidden, hide
 from .op import Array
 from .spec import Spec
+
+OLDEST_TORCH = "2.9"
+if torch.__version__ < OLDEST_TORCH:
+    raise ImportError(
+        f"cupy-losses needs torch {OLDEST_TORCH} or later, but has {torch.__version__}"
+    )
+
+_PLAIN = Tensor, torch.nn.Parameter
 
 
 def spec_of(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Spec:
@@ -24,6 +32,18 @@ def spec_of(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
 
 def _group_named(name: Any) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined]
+
+
+def _stored(tensor: Any) -> Any:
+    """A plain tensor whose memory holds this one's values, if there can be one."""
+    if type(tensor) not in _PLAIN:
+        if hasattr(type(tensor), "trigger_wait"):  # the result of a functional collective
+            tensor = tensor.trigger_wait()
+        elif type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+            # Such as MONAI's MetaTensor, which runs its own Python for every attribute.
+            with torch._C.DisableTorchFunctionSubclass():
+                tensor = tensor.as_subclass(Tensor)
+    return tensor.resolve_neg()  # a negated view is stored with the other sign
 
 
 def _is_in_backward() -> bool:
@@ -37,8 +57,15 @@ class TorchBackend(Backend):
     is_in_backward = staticmethod(_is_in_backward)
 
     def adopt(self, values: tuple[Array, ...]) -> tuple[Array, ...]:
-        # A negated view is stored with the other sign.
-        return tuple(v.resolve_neg() if isinstance(v, Tensor) else v for v in values)
+        return tuple(_stored(v) if isinstance(v, Tensor) else v for v in values)
+
+    def has_memory(self, array: Array) -> bool:
+        """Without it, as in a wrapper or torch's own zeros, an address is 0 plus the offset."""
+        return bool(array.data_ptr() != array.storage_offset() * array.element_size())
+
+    def refuse_tracers(self, name: str) -> None:
+        if torch._C._is_tracing():
+            raise RuntimeError(f"torch.jit.trace cannot record {name}: use torch.compile")
 
     def inspect(self, values: tuple[Array, ...]) -> Inspected:
         """The same as the general one, without its calls, for the usual inputs."""
@@ -48,8 +75,11 @@ class TorchBackend(Backend):
             if value is None:
                 addresses.append(0)
                 key.append(NoneType)
-            elif isinstance(value, Tensor) and not value.is_neg():
-                addresses.append(address := value.data_ptr())
+            elif type(value) in _PLAIN and not value.is_neg():
+                address = value.data_ptr()
+                if value.storage_offset() and not self.has_memory(value):
+                    address = 0
+                addresses.append(address)
                 alignment = address and address & 15 | 16
                 key.append((alignment, value.shape, value.stride(), value.dtype, value.device))
             elif type(value) is float:
@@ -70,7 +100,10 @@ class TorchBackend(Backend):
 
     def allocator(self, spec: Spec, place: int) -> Callable[[], Array]:
         # As torch's compiled code allocates: on the current device, without the dispatcher.
-        empty = getattr(guards, "_empty_strided_cpu" if place == HOST else "_empty_strided_cuda")
+        empty = getattr(
+            torch._C._dynamo.guards,
+            "_empty_strided_cpu" if place == HOST else "_empty_strided_cuda",
+        )
         return partial(empty, spec.shape, spec.strides, getattr(torch, spec.dtype))
 
     def stream_getter(self, place: int) -> Callable[[], Stream]:
@@ -85,7 +118,9 @@ class TorchBackend(Backend):
 
     def fill(self, array: Array, values: Array | float) -> None:
         if isinstance(values, Tensor):
-            array.copy_(values.detach())
+            array.copy_(
+                values.view(torch.uint8) != 0 if values.dtype == torch.bool else values.detach()
+            )
         else:
             array.fill_(values)  # assigning a number would copy it from the host, and wait
 
@@ -102,6 +137,9 @@ class TorchBackend(Backend):
         handle: int = torch._C._cuda_getCurrentBlasHandle()
         return handle
 
+    def cuda_version(self) -> int:
+        return int(str(torch.version.cuda).partition(".")[0])
+
     def recurrent_tf32(self) -> bool:
         return torch._C._get_fp32_precision_getter("cuda", "rnn") == "tf32"
 
@@ -117,7 +155,8 @@ class TorchBackend(Backend):
         return array.untyped_storage()
 
     def is_writable(self, given: Array, adopted: Array) -> bool:
-        return given is adopted and (torch.is_inference_mode_enabled() or not given.is_inference())
+        is_same = given.data_ptr() == adopted.data_ptr()
+        return is_same and (torch.is_inference_mode_enabled() or not given.is_inference())
 
     def overwritten(self, array: Array) -> Array:
         torch.autograd.graph.increment_version(array)
@@ -125,3 +164,4 @@ class TorchBackend(Backend):
 
 
 TORCH = TorchBackend()
+hide(call_hidden)

@@ -27,7 +27,7 @@ def launch(
             f"{name} would write to a tensor that requires grad, behind autograd's back: declare "
             f"the pointer const if it is only read, or use define_op or torch.no_grad()"
         )
-    if not torch.compiler.is_compiling():
+    if not (torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()):
         KERNELS[key](geometry, args)
         torch.autograd.graph.increment_version(written)
         return

@@ -8,7 +8,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from .backend import Backend
-from .dispatch import backend_for, binders, untraced
+from .dispatch import backend_for, binders
+from .dynamo import untraced
 from .op import Array, Call, Op
 from .prepare import prepare
 from .runner import Gradients, Pending, Wanted
@@ -82,13 +83,17 @@ def vjp(
     >>> pullback(np.array([4.0]))
     (array([[-2.,  2.]]), None)
     """
+    if isinstance(op, functools.partial):
+        result, pullback = vjp(op.func, *op.args, *args, **op.keywords | kwargs)
+        return result, lambda upstream: pullback(upstream)[len(op.args) :]
     if isinstance(op, Hashable) and op in composites:
         chained: tuple[Array, Any] = composites[op](*args, **kwargs)
         return chained
     bind = _binder(op)
     call = bind(*args, **kwargs)
     chosen, wanted = _inputs_at(bind, call[0], len(args), range(len(args)))
-    runner, inputs, addresses = prepare(backend_for(call), call)
+    (backend := backend_for(call)).refuse_tracers("vjp")
+    runner, inputs, addresses = prepare(backend, call)
     wanted = tuple(runner.differentiable.intersection(wanted))
     result, state, pending, _ = runner.forward(inputs, addresses, wanted)
     return result, functools.partial(
@@ -109,17 +114,21 @@ def value_and_grad(
     >>> gradient
     array([[-0.5,  0.5]])
     """
-    bind = _binder(op)
+    leading, keywords = (op.args, op.keywords) if isinstance(op, functools.partial) else ((), {})
+    bind = _binder(op.func if isinstance(op, functools.partial) else op)
     several = isinstance(argnums, Sequence)
     positions = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
     if not all(isinstance(position, int) for position in positions):
         raise TypeError(f"argnums must be an int or a sequence of ints, but is {argnums!r}")
+    positions = tuple(position + len(leading) * (position >= 0) for position in positions)
 
     @untraced
     def with_gradient(*args: Any, **kwargs: Any) -> tuple[Array, Any]:
-        call = bind(*args, **kwargs)
+        args = leading + args
+        call = bind(*args, **keywords | kwargs)
         chosen, wanted = _inputs_at(bind, call[0], len(args), positions)
-        runner, inputs, addresses = prepare(backend_for(call), call)
+        (backend := backend_for(call)).refuse_tracers("value_and_grad")
+        runner, inputs, addresses = prepare(backend, call)
         wanted = tuple(runner.differentiable.intersection(wanted))
         if shape := runner.outputs.result.shape:
             raise ValueError(

@@ -16,9 +16,11 @@
 // vocab_parallel.cu). A loss that builds on this one defines OWN_MATH and its `Extra` arguments before
 // including it, and its `Math` after.
 #pragma once
+#include "focus.cuh"
 #include "labels.cuh"
 #include "one_pass.cuh"
 #include "pack.cuh"
+#include "total.cuh"
 
 constexpr bool kSpread = kSoft || kSmoothed;  // every class may have mass
 static_assert(!kTempered || !(kSpread || kCapped || kFocal), "a temperature goes with plain labels");
@@ -186,7 +188,7 @@ struct Position {
       : index(index), label(given.label), scale(given.upstream * header.inverse) {
     if (kSharded && kept()) label = label_in_shard(a, label);
     if (header.spoiled != 0) label = kBad;
-    if (!exists) label = kIgnored;
+    if (!exists || given.upstream == 0) label = kIgnored;  // a loss that is dropped may be NaN
     weight = !kWeighted ? 1 : kept() ? class_weight(a, label) : 0;
     if (kSelects && a.more) scale *= static_cast<const Acc*>(a.more)[index];
   }
@@ -200,22 +202,7 @@ struct Position {
   DEVICE Acc label_mass(const Args& a) const { return kSoft ? 0 : a.target_share * weight; }
 };
 
-// The probability of a position's label, and what it lacks of 1, with the digits of each.
-struct Focus {
-  Acc hit, missed, surprise;  // surprise: -log(hit)
-
-  DEVICE explicit Focus(const Totals& totals) {
-    const Acc e = exponential(totals.picked - totals.max), share = reciprocal(1 + totals.rest);
-    hit = e * share, missed = (totals.rest + (1 - e)) * share;
-    surprise = log_one_plus(totals.rest) + (totals.max - totals.picked);
-  }
-
-  // The focal loss's gradient over cross-entropy's. As `missed` nears 0, so does `surprise`.
-  DEVICE Acc slope(Acc gamma) const {
-    const Acc ratio = hit == 0 ? 0 : missed < Acc(1e-30) ? 1 : hit * surprise * reciprocal(missed);
-    return raised(missed, gamma) * (1 + gamma * ratio);
-  }
-};
+DEVICE Focus focus_of(const Totals& totals) { return Focus(totals.picked - totals.max, totals.rest); }
 
 // Sums over some classes of a position, relative to a maximum kept beside them.
 struct SpreadSums {
@@ -318,7 +305,7 @@ template <class S> struct StatsOf {
     if (label_mass != 0) loss += label_mass * tempered(a, max - totals.picked);
     if constexpr (kSpread) loss += sums.gap;
     if constexpr (kZLoss) loss += a.z_loss * (max + log_sum) * (max + log_sum);
-    if constexpr (kFocal) loss *= raised(Focus(totals).missed, a.gamma);
+    if constexpr (kFocal) loss *= raised(focus_of(totals).missed, a.gamma);
     if (!at.kept()) loss = at.label == kBad ? not_a_number<Acc>() : kSelects ? -1 : 0;
 
     if (a.reduced) loss_sum += loss;
@@ -341,7 +328,7 @@ struct Gradient {
   DEVICE Gradient() {}
   DEVICE Gradient(const Args& a, const Position& at, const Totals& totals)
       : label(at.label), max(totals.max), scale(at.scale), mass(totals.mass), rest(totals.rest) {
-    if constexpr (kFocal) scale *= Focus(totals).slope(a.gamma);
+    if constexpr (kFocal) scale *= focus_of(totals).slope(a.gamma);
     if constexpr (kTempered) scale *= a.sharpness;
     log_sum = kSoft || kZLoss ? log_one_plus(rest) : 0;
     pull = kZLoss ? 2 * a.z_loss * (max + log_sum) : 0;
@@ -372,7 +359,7 @@ struct Gradient {
         if constexpr (kSoft) {
           if (z.value == max) bunch.x[i] = top_scale * (mass - own + pull - own * rest);
           const Acc share = a.target_share * class_weight(a, bunch.class_of(i));
-          bunch.y[i] = share != 0 ? scale * share * (log_sum + (max - z.value)) : 0;
+          bunch.y[i] = share != 0 && !(kMayBeIgnored && label < 0) ? scale * share * (log_sum + (max - z.value)) : 0;
         }
       }
     }

@@ -4,8 +4,8 @@
 // and their product. Each warp fills its own row of those, which dice_totals.cuh describes. Backward
 // is given the loss's slopes by those sums, and takes them through the softmax or the sigmoid.
 //
-// Needs what cross_entropy.cuh needs, kForward, kSigmoid, kSquared (sums of p^2 and t^2) and
-// kWithEntropy.
+// Needs what cross_entropy.cuh needs, kForward, kSoftmax, kSigmoid (with neither, the input holds
+// probabilities), kSquared (sums of p^2 and t^2), kWithEntropy and kUnreduced.
 #pragma once
 #define OWN_MATH
 
@@ -13,6 +13,7 @@ struct Extra {
   i64 groups;
   i64 positions;  // of a group
   i64 blocks;     // likewise
+  double ignored;  // in a mask; NaN if no value is
 };
 
 #include "cross_entropy.cuh"
@@ -98,8 +99,10 @@ struct Softmax {
     DEVICE Gradient() {}
     DEVICE Gradient(const Args& a, const Position& at, const Totals& totals)
         : entropy(a, at, totals), group(at.group), share(reciprocal(1 + totals.rest)), pull(totals.pull), upstream(upstream_of(a)) {
+      // A group whose losses are all dropped may hold NaN.
+      if (kUnreduced && !kForward && slopes_of(a, a.extra.groups)[group].by_both != 0) entropy.label = kIgnored;
       if constexpr (kForward || kSoft) return;
-      const Focus label(totals);
+      const Focus label = focus_of(totals);
       const Acc own = by_probability(slopes_of(a, group)[larger(at.label, 0)], label.hit, 1);
       at_label = label.hit * (own * label.missed - pull);
       pull += label.hit * own;
@@ -124,12 +127,11 @@ struct Softmax {
   };
 };
 
-// The sigmoid, with binary cross-entropy. A class's weight is that of its positive examples.
-struct Sigmoid {
+// The sigmoid with binary cross-entropy, or no activation. A class's weight is that of its positive examples.
+struct Independent {
   using Totals = ::Totals;
 
-  // Among integer targets, any but 0 and 1 is ignore_index: a bad one has spoiled the whole call.
-  static DEVICE bool counts(int label, Acc t) { return label >= 0 && (!kSoft || !kIntegerTarget || t * t == t); }
+  static DEVICE bool counts(const Args& a, int label, Acc t) { return label >= 0 && (!kSoft || t != Acc(a.extra.ignored)); }
 
   struct Stats {
     Acc loss;
@@ -144,7 +146,7 @@ struct Sigmoid {
         // Two softplus terms, which share their logarithm. One without weight adds nothing, even if infinite.
         const Acc steep = z < 0 ? positive : negative;
         const Acc term = (steep != 0 ? steep * fabs(z) : 0) + (positive + negative) * log_one_plus_fraction(decay_of(z));
-        loss += bunch.has(i) && counts(at.label, t) ? term : 0;
+        loss += bunch.has(i) && counts(a, at.label, t) ? term : 0;
       }
     }
 
@@ -168,12 +170,16 @@ struct Sigmoid {
     template <class AnyBunch> DEVICE void apply(const Args& a, AnyBunch& bunch) const {
 #pragma unroll
       for (int i = 0; i < AnyBunch::kSize; ++i) {
-        const Acc p = sigmoid_of(bunch.x[i]), q = sigmoid_of(negated(bunch.x[i])), t = target_of(at.label, bunch, i);
+        const Acc p = kSigmoid ? sigmoid_of(bunch.x[i]) : bunch.x[i], q = sigmoid_of(negated(bunch.x[i])), t = target_of(at.label, bunch, i);
         const int c = smaller(bunch.class_of(i), a.classes - 1);
         Acc value = p;
-        if constexpr (!kForward) value = upstream * p * q * by_probability(slope_of(a, at.group, bunch, i), p, t);
+        if constexpr (!kForward) {
+          const Slope slope = slope_of(a, at.group, bunch, i);
+          value = (kSigmoid ? upstream * p * q : upstream) * by_probability(slope, p, t);
+          if (kUnreduced && slope.by_predicted == 0 && slope.by_both == 0) value = 0;  // a dropped loss may be NaN
+        }
         if constexpr (!kForward && kWithEntropy) value += at.scale * ((1 - t) * p - t * class_weight(a, c) * q);
-        bunch.x[i] = counts(at.label, t) ? value : 0, bunch.y[i] = counts(at.label, t) ? t : 0;
+        bunch.x[i] = counts(a, at.label, t) ? value : 0, bunch.y[i] = counts(a, at.label, t) ? t : 0;
       }
     }
   };
@@ -184,7 +190,7 @@ DEVICE Acc* row_of_warp(const Args& a, const Range& range) {
   return static_cast<Acc*>(a.more) + warp * row_width(a.classes);
 }
 
-struct Math : Choose<kSigmoid, Sigmoid, Softmax> {
+struct Math : Choose<kSoftmax, Softmax, Independent> {
   static constexpr bool kTallies = kForward;
 
   template <int kCount> struct ClassSums {

@@ -48,7 +48,8 @@ struct ClassLoss {
   DEVICE ClassLoss(const DiceArgs& a, i64 group, i64 c) {
     const auto sums = reinterpret_cast<const Overlap<double>*>(a.sums + group * row_width(a.classes))[c];
     if (c < a.first_class || (a.skip_empty && sums.actual == 0)) return;
-    const double share = a.dice_share * (kWeighted ? widen(a.weight[(c - a.first_weight) * a.weight_stride]) : 1);
+    const bool is_weighted = kWeighted && a.classes - a.first_class > 1;  // as in MONAI
+    const double share = a.dice_share * (is_weighted ? widen(a.weight[(c - a.first_weight) * a.weight_stride]) : 1);
     const double below = 2 * (sums.both + a.alpha * (sums.predicted - sums.both) + a.beta * (sums.actual - sums.both)) + a.smooth_dr;
     const double inverse = below == 0 ? 0 : 1 / below, score = below == 0 ? 0 : (2 * sums.both + a.smooth_nr) / below;
     value = share * (1 - score);
@@ -56,7 +57,7 @@ struct ClassLoss {
     by_both = sums.actual == 0 ? 0 : share * 2 * ((1 - a.alpha - a.beta) * score - 1) * inverse;
   }
 
-  DEVICE Slope slope(double upstream) const { return {Acc(upstream * by_predicted), Acc(upstream * by_both)}; }
+  DEVICE Slope slope(double upstream) const { return upstream == 0 ? Slope{} : Slope{Acc(upstream * by_predicted), Acc(upstream * by_both)}; }
 };
 
 DEVICE const Entropy<double>& entropy_of(const DiceArgs& a, i64 group) {
@@ -65,7 +66,8 @@ DEVICE const Entropy<double>& entropy_of(const DiceArgs& a, i64 group) {
 // The first group has the denominator and the flag of the whole call.
 DEVICE bool is_spoiled(const DiceArgs& a) { return a.groups && entropy_of(a, 0).spoiled != 0; }
 DEVICE double entropy_factor(const DiceArgs& a) {
-  return a.entropy_share / (a.per_label == 0 ? 1 : a.groups ? a.per_label * entropy_of(a, 0).denominator : 0);
+  const double terms = a.per_label == 0 ? 1 : a.groups ? a.per_label * entropy_of(a, 0).denominator : 0;
+  return terms == 0 ? 0 : a.entropy_share / terms;
 }
 DEVICE i64 in_result(const DiceArgs& a, i64 group, i64 c) { return group * (a.classes - a.first_class) + c - a.first_class; }
 
@@ -87,11 +89,16 @@ extern "C" __global__ void __launch_bounds__(1024) dice_result(const DiceArgs a)
   if (a.reduced && threadIdx.x == 0) *a.result = Acc(terms.dice + 0 * a.dice_share + (a.entropy_share != 0 ? terms.entropy * entropy_factor(a) : 0));
 }
 
-// Those of an unreduced one follow its upstream gradient.
+// Those of an unreduced one follow its upstream gradient. After them comes whether that is 0 for all
+// of a group's classes.
 extern "C" __global__ void __launch_bounds__(1024) dice_slopes(const DiceArgs a) {
   for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < a.groups * a.classes; i += i64(gridDim.x) * blockDim.x) {
     const i64 group = i / a.classes, c = i - group * a.classes;
-    const double upstream = c < a.first_class ? 0 : a.replicas * a.upstream[in_result(a, group, c) * a.upstream_stride];
-    a.slopes[i] = ClassLoss(a, group, c).slope(upstream);
+    const auto upstream = [&](i64 c) { return c < a.first_class ? 0 : a.upstream[in_result(a, group, c) * a.upstream_stride]; };
+    a.slopes[i] = ClassLoss(a, group, c).slope(a.replicas * upstream(c));
+    if (c != 0) continue;
+    i64 dropped = 0;
+    while (dropped < a.classes && upstream(dropped) == 0) ++dropped;
+    a.slopes[a.groups * a.classes + group].by_both = dropped == a.classes;
   }
 }

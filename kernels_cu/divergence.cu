@@ -42,14 +42,11 @@ struct Position : Row {
     if constexpr (kMixed) tilt = fast_log2(float(beta) * reciprocal(float(1 - beta)));
   }
 
-  DEVICE bool kept() const { return exists && params[kMask] != 0; }
+  DEVICE bool kept() const { return counts && params[kMask] != 0; }
   DEVICE Totals saved_totals(const Args&) const { return {}; }
 
   DEVICE void store_loss(const Args& a, Acc bits, double& loss_sum) const {
-    if (a.upstream) return;
-    const Acc loss = kept() ? params[kMask] * (bits < 0 ? 0 : bits * kLn2) : 0;
-    if (a.reduced) loss_sum += loss;
-    else static_cast<Result*>(a.losses)[index] = loss;
+    Row::store_loss(a, kept() ? params[kMask] * (bits < 0 ? 0 : bits * kLn2) : 0, loss_sum);
   }
 };
 

@@ -8,6 +8,18 @@
 // root at 0, must not spoil an input that it does not depend on. For constants this folds away.
 DEVICE Acc chain(Acc slope, Acc change) { return change == 0 ? 0 : slope * change; }
 
+// The derivative of lgamma: its asymptotic series from 10 on, and its recurrence and reflection below.
+DEVICE Acc digamma(Acc x) {
+  constexpr Acc kPi = Acc(3.141592653589793);
+  Acc sum = 0;
+  if (x <= 0) sum = -kPi / tan(kPi * (x - rint(x))), x = 1 - x;
+#pragma unroll 1
+  for (; x < 10; x += 1) sum -= 1 / x;
+  const Acc s = 1 / (x * x);
+  const Acc tail = Acc(1. / 240) - s * (Acc(1. / 132) - s * (Acc(691. / 32760) - s * Acc(1. / 12)));
+  return sum + log(x) - Acc(0.5) / x - s * (Acc(1. / 12) - s * (Acc(1. / 120) - s * (Acc(1. / 252) - s * tail)));
+}
+
 namespace formula {
 
 struct real {
@@ -33,6 +45,10 @@ DEVICE real operator/(real a, real b) {
   const Acc quotient = a.value / b.value;
   return {quotient, chain(reciprocal(b.value), a.change - chain(quotient, b.change))};
 }
+// A user's `a / b` arrives as `a * _as_real() / b`, so that it never divides integers.
+struct _as_real {};
+DEVICE real operator*(real a, _as_real) { return a; }
+DEVICE constexpr double operator*(double a, _as_real) { return a; }
 DEVICE real& operator+=(real& a, real b) { return a = a + b; }
 DEVICE real& operator-=(real& a, real b) { return a = a - b; }
 DEVICE real& operator*=(real& a, real b) { return a = a * b; }
@@ -97,6 +113,7 @@ DEVICE real sinh(real x) { return through(x, ::sinh(x.value), ::cosh(x.value)); 
 DEVICE real cosh(real x) { return through(x, ::cosh(x.value), ::sinh(x.value)); }
 DEVICE real tanh(real x) { return through(x, hyperbolic_tangent(x.value).value, hyperbolic_tangent(x.value).slope); }
 DEVICE real erf(real x) { return through(x, ::erf(x.value), Acc(1.1283791670955126) * ::exp(-x.value * x.value)); }
+DEVICE real lgamma(real x) { return through(x, ::lgamma(x.value), digamma(x.value)); }
 
 DEVICE real sigmoid(real x) { return through(x, sigmoid_of(x.value), sigmoid_of(x.value) * sigmoid_of(negated(x.value))); }
 DEVICE real softplus(real x) { return through(x, softplus_of(x.value), sigmoid_of(x.value)); }
@@ -110,6 +127,6 @@ ALSO_AS(sqrtf, sqrt) ALSO_AS(rsqrtf, rsqrt) ALSO_AS(expf, exp) ALSO_AS(expm1f, e
 ALSO_AS(log2f, log2) ALSO_AS(log10f, log10) ALSO_AS(log1pf, log1p) ALSO_AS(powf, pow) ALSO_AS(sinf, sin)
 ALSO_AS(cosf, cos) ALSO_AS(tanf, tan) ALSO_AS(asinf, asin) ALSO_AS(acosf, acos) ALSO_AS(atanf, atan)
 ALSO_AS(atan2f, atan2) ALSO_AS(sinhf, sinh) ALSO_AS(coshf, cosh) ALSO_AS(tanhf, tanh) ALSO_AS(erff, erf)
-ALSO_AS(floorf, floor) ALSO_AS(ceilf, ceil)
+ALSO_AS(floorf, floor) ALSO_AS(ceilf, ceil) ALSO_AS(lgammaf, lgamma)
 
 }  // namespace formula

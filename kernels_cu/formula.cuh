@@ -42,7 +42,7 @@ struct Args {
   u64 variables[kVariables];  // addresses, or the bits of a double
   u64 gradients[kVariables];  // 0 if not wanted
   Acc assumed;
-  const Acc* denominator;  // replaces `inverse`, unless it is null
+  const Acc* denominator;  // replaces `inverse`, unless it is null or, for the loss, 0
   void* losses;            // forward only: a double for each block, or a Result for each position
   Acc* total;              // forward only: the reduced loss, if this kernel is to finish it
   const Result* upstream;  // backward only
@@ -72,7 +72,7 @@ DEVICE bool wants_gradient(const Args& a) {
 }
 
 DEVICE Acc inverse_denominator(const Args& a) { return a.denominator ? 1 / *a.denominator : Acc(a.inverse); }
-DEVICE double mean_of(const Args& a, double sum) { return a.denominator ? sum / *a.denominator : sum * a.inverse; }
+DEVICE double mean_of(const Args& a, double sum) { return a.denominator && *a.denominator != 0 ? sum / *a.denominator : sum * a.inverse; }
 
 // Values as dual numbers that change along the one numbered `along`, or along none.
 template <int N> struct Duals {

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import struct
-import sys
 from contextlib import AbstractContextManager
 from functools import cache, lru_cache, partial
 from typing import Any, cast
@@ -19,10 +18,10 @@ except ImportError as error:
 
 from .arguments import Packer
 from .device import Device, Function, Kernel, Launch, Recording, Stream
-from .limits import DeviceLimits, KernelLimits
+from .limits import DeviceLimits, KernelLimits, require_supported
 from .sources import NVRTC_OPTIONS, CompileError
 
-__all__ = ["Gpu", "cupy", "gpu"]
+__all__ = ["Gpu", "cupy", "driver_call", "gpu"]
 
 runtime = cupy.cuda.runtime
 
@@ -51,6 +50,7 @@ class Gpu(Device):
                 max_cluster=8 if properties["major"] >= 9 else 1,
             )
         )
+        require_supported(self.limits, cuda=cupy.cuda.nvrtc.getVersion()[0])
 
     def compile(
         self, source: str, name: str, cluster: int = 1, is_users: bool = False
@@ -122,7 +122,12 @@ def gpu(index: int) -> Gpu:
 
 @cache
 def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def driver_call(name: str, *arguments: object) -> None:
+    if status := getattr(_driver(), name)(*arguments):
+        raise cupy.cuda.driver.CUDADriverError(status)
 
 
 def _handle(function: Function) -> ctypes.c_void_p:

@@ -30,6 +30,15 @@ class DeviceLimits:
     max_cluster: int = 8
 
 
+def require_supported(device: DeviceLimits, cuda: int) -> None:
+    """The kernels need Volta, which CUDA 13 has dropped."""
+    has = "{} has compute capability {}.{}".format(device.name, *device.compute_capability)
+    if device.compute_capability < (7, 0):
+        raise RuntimeError(f"{has}, but cupy-losses needs 7.0 or later")
+    if device.compute_capability < (7, 5) and cuda >= 13:
+        raise RuntimeError(f"{has}, which CUDA {cuda} has dropped: install the extra `cuda12`")
+
+
 class KernelLimits(NamedTuple):
     """Known once a kernel is compiled."""
 

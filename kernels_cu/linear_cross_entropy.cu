@@ -146,8 +146,10 @@ template <class Move> DEVICE void each_slot(const MoveArgs& a, Move move) {
 extern "C" __global__ void __launch_bounds__(256) gather_rows(const __grid_constant__ MoveArgs a) {
   each_slot(a, [&](i64 slot, i64 lane, i64 lanes) {
     const Real* from = static_cast<const Real*>(a.from) + locate(a.positions, a.rows[slot]).of[0];
-    copy_row(a.slot_labels[slot] < 0 ? nullptr : from, a.stride, static_cast<Real*>(a.to) + slot * a.pitch, a.length, lane, lanes);
-    if (a.upstream && lane == 0) a.slot_upstream[slot] = a.upstream[a.rows[slot] * a.upstream_stride];
+    const Acc upstream = a.upstream ? a.upstream[a.rows[slot] * a.upstream_stride] : 1;
+    const bool counts = a.slot_labels[slot] >= 0 && upstream != 0;  // or a NaN would reach the weight's gradient
+    copy_row(counts ? from : nullptr, a.stride, static_cast<Real*>(a.to) + slot * a.pitch, a.length, lane, lanes);
+    if (a.upstream && lane == 0) a.slot_upstream[slot] = upstream;
   });
 }
 

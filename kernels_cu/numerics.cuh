@@ -3,11 +3,13 @@
 #include "primitives.cuh"
 
 DEVICE float widen(bf16 value) { return bit_cast<float>(u32(value.bits) << 16); }
+DEVICE u8 widen(b8 value) { return value.bits != 0; }
 template <class T> DEVICE T widen(T value) { return value; }
 
 // The instruction that converts a byte would compete with the exponentials.
 template <class Acc, class T> DEVICE Acc converted(T value) {
-  if constexpr (sizeof(T) == 1 && T(-1) > 0 && sizeof(Acc) == 4) return bit_cast<float>(0x4b000000u | value) - 8388608.f;
+  if constexpr (kIsBool<T>) return value.bits ? 1 : 0;
+  else if constexpr (sizeof(T) == 1 && T(-1) > 0 && sizeof(Acc) == 4) return bit_cast<float>(0x4b000000u | value) - 8388608.f;
   else return Acc(value);
 }
 

@@ -16,8 +16,13 @@ template <class T, int N> struct Pack {
 
   alignas(kAccess < sizeof(Word) ? sizeof(Word) : kAccess) Word word[kWords];
 
+  DEVICE T at(int i) const {
+    if constexpr (kHalf) return T{u16(word[i / 2] >> i % 2 * 16)};
+    else return word[i];
+  }
+
   template <class Acc> DEVICE Acc get(int i) const {
-    if constexpr (kHalf) return widen(T{u16(word[i / 2] >> i % 2 * 16)});
+    if constexpr (kHalf) return widen(at(i));
     else return converted<Acc>(word[i]);
   }
 

@@ -86,7 +86,7 @@ template <int N> DEVICE Acc process_run(const Args& a, Constants constants, cons
     for (int i = 0; i < N; ++i) {
       runs.get(i, constants.values);
       const real loss = loss_of(Duals(constants.values, k).of);
-      losses[i] = loss.value, slopes[i] = upstream.word[i] * loss.change;
+      losses[i] = loss.value, slopes[i] = chain(loss.change, upstream.word[i]);  // a dropped loss may be NaN
     }
     if (gradient_of<k>(a)) Pack<typename Variable<k>::GradType, N>::round(slopes).store(gradient_of<k>(a) + first);
   });

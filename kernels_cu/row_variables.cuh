@@ -21,16 +21,24 @@ template <int N> struct Piece<N, 0> {};
 
 struct Row {
   i64 index;
-  bool exists;
+  bool counts;  // it exists, and backward has not dropped its loss, which may be NaN
   Acc scale;
   Acc params[kVariables];  // after the arrays' places
 
-  DEVICE Row(const Args& a, const Offsets& offsets, bool exists) : index(offsets.of[kVariables]), exists(exists) {
+  DEVICE Row(const Args& a, const Offsets& offsets, bool exists) : index(offsets.of[kVariables]) {
     for_indices<kVariables>([&](auto which) {
       constexpr int k = decltype(which)::k;
       if constexpr (k >= kReads && Variable<k>::kKind == kStrided) params[k] = Acc(widen(input_of<k>(a)[offsets.of[k]]));
       else params[k] = constant_of<k>(a);
     });
-    scale = (a.upstream ? widen(a.upstream[index * a.upstream_stride]) : a.assumed) * inverse_denominator(a);
+    const Acc upstream = a.upstream ? widen(a.upstream[index * a.upstream_stride]) : a.assumed;
+    scale = upstream * inverse_denominator(a), counts = exists && upstream != 0;
+  }
+
+  // By one thread of the row.
+  DEVICE void store_loss(const Args& a, Acc loss, double& loss_sum) const {
+    if (a.upstream) return;
+    if (a.reduced) loss_sum += loss;
+    else put(static_cast<Result*>(a.losses) + index, loss);
   }
 };

@@ -11,7 +11,7 @@ struct Totals { Tally of[kSums]; };
 struct Position : Row {
   using Row::Row;
 
-  DEVICE bool kept() const { return exists; }
+  DEVICE bool kept() const { return counts; }
   DEVICE Totals saved_totals(const Args&) const { return {}; }
 
   // The terms of the sums at element i of a piece, changing along array `along`.
@@ -45,11 +45,7 @@ struct Stats : Totals {
   }
 
   DEVICE Totals finish(const Args& a, const Position& at, bool writer, double& loss_sum) const {
-    if (writer && !a.upstream) {
-      const Acc loss = at.value(*this, -1).value;
-      if (a.reduced) loss_sum += loss;
-      else put(static_cast<Result*>(a.losses) + at.index, loss);
-    }
+    if (writer && !a.upstream) at.store_loss(a, at.value(*this, -1).value, loss_sum);
     return *this;
   }
 };

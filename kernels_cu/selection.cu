@@ -6,7 +6,7 @@
 //
 // Needs the type Acc. A negative loss marks an ignored position, and a NaN is the hardest of all.
 #include "pack.cuh"
-#include "total.cuh"
+#include "reduce.cuh"
 
 constexpr int kThreads = 256, kDigitBits = 11, kBins = 1 << kDigitBits, kWidth = 16 / sizeof(Acc), kInFlight = 4;
 constexpr int kLossBits = 8 * sizeof(Acc) - 1, kLossDigits = (kLossBits + kDigitBits - 1) / kDigitBits;
@@ -21,7 +21,7 @@ struct Selection {
   Key least;      // the digits found so far, and zeros
   u64 remaining;  // to be taken among the keys that share those digits
   u64 is_decided;
-  double inverse;  // of the number selected, or NaN if every position is ignored
+  double inverse;  // of the number selected, or NaN for an empty input
 };
 
 struct Counts {
@@ -73,7 +73,7 @@ DEVICE void decide_digit(const Args& a, Selection selection, bool of_loss, int s
   if (a.digit == 0) {
     const u64 least = a.least_kept < 0 ? counts.kept / 16 : smaller(u64(a.least_kept), counts.kept);
     selection.remaining = least - smaller(least, counts.above);
-    selection.inverse = counts.kept ? 1.0 / larger(larger(least, counts.above), 1ull) : not_a_number<double>();
+    selection.inverse = a.positions ? 1.0 / larger(larger(least, counts.above), 1ull) : not_a_number<double>();
   }
   const int each = kBins / blockDim.x, top = kBins - 1 - threadIdx.x * each;  // from the largest down
   u64 mine = 0, before = 0;

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+import numpy as np
+
 _INTEGERS = {
     "char": "int8",
     "short": "int16",
@@ -24,7 +26,18 @@ _NAMED = {
     "void": "void",
     **{f"{sign}int{bits}_t": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
 }
-_VECTORS = {"float2": ("float32", 8), "float4": ("float32", 16)}
+_ELEMENTS = {
+    **{name: _NAMED[name] for name in ("float", "double")},
+    **{
+        u + name.replace(" ", ""): u + dtype for u in ("", "u") for name, dtype in _INTEGERS.items()
+    },
+}
+# CUDA's vector types, with their alignment.
+_VECTORS = {
+    f"{name}{n}": (dtype, min(np.dtype(dtype).itemsize * (1 if n == 3 else n), 16))
+    for name, dtype in _ELEMENTS.items()
+    for n in (2, 3, 4)
+}
 _QUALIFIERS = {"const", "volatile", "__restrict__", "__restrict", "__grid_constant__"}
 _COMMENT = re.compile(r'"(?:\\.|[^"\\\n])*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _ALIASES = (
@@ -39,7 +52,7 @@ class Parameter(NamedTuple):
     type: str  # a dtype, "void", or the name of a template parameter
     is_pointer: bool
     is_written: bool  # a pointer to something that is not const
-    alignment: int = 1  # beyond the dtype's own
+    alignment: int = 0  # of a vector type
 
 
 class Signature(NamedTuple):
@@ -91,14 +104,14 @@ def _read_parameter(code: str, kernel: str, text: str, types: tuple[str, ...]) -
     *before, name = tokens or [""]
     base = before[: before.index("*")] if "*" in before else before
     words = " ".join(word for word in base if word not in _QUALIFIERS)
-    kind, alignment = (words, 1) if words in types else _resolve(code, words)
+    kind, alignment = (words, 0) if words in types else _resolve(code, words)
     is_pointer = "*" in before
     is_plain = (
         set(before[len(base) + 1 :]) <= _QUALIFIERS
         and name.isidentifier()
         and name not in _INTEGERS
     )
-    if kind is None or not is_plain or (not is_pointer and (kind == "void" or alignment > 1)):
+    if kind is None or not is_plain or (not is_pointer and (kind == "void" or alignment > 0)):
         raise ValueError(
             f"cannot check the parameter `{text}` of {kernel}: each must be named, and be a number "
             f"or a pointer to numbers"
@@ -107,15 +120,15 @@ def _read_parameter(code: str, kernel: str, text: str, types: tuple[str, ...]) -
 
 
 def _resolve(code: str, words: str, depth: int = 0) -> tuple[str | None, int]:
-    """The dtype that a type's words stand for, through any aliases, and its alignment."""
+    """The dtype that a type's words stand for, through any aliases, and a vector's alignment."""
     if words.isidentifier() and depth < 8:
         found = [re.findall(alias.format(name=words), code) for alias in _ALIASES]
         meanings = {" ".join(each.replace("std::", "").split()) for some in found for each in some}
         if meanings:  # of several, the preprocessor chooses, and we cannot know which
-            return _resolve(code, meanings.pop(), depth + 1) if len(meanings) == 1 else (None, 1)
+            return _resolve(code, meanings.pop(), depth + 1) if len(meanings) == 1 else (None, 0)
     if words in _VECTORS:
         return _VECTORS[words]
     rest = [word for word in words.split() if word not in ("signed", "unsigned", "int")]
     if words and (integer := _INTEGERS.get(" ".join(rest) or "int")):
-        return "u" * ("unsigned" in words.split()) + integer, 1
-    return _NAMED.get(words), 1
+        return "u" * ("unsigned" in words.split()) + integer, 0
+    return _NAMED.get(words), 0

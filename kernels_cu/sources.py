@@ -16,7 +16,7 @@ _COMPLAINT = re.compile(r"^([\w ]+)[(:](\d+)[):\d]*: (?:\w+ )?error[^:]*: (.*)",
 NVRTC_OPTIONS = ("--std=c++17", "--device-as-default-execution-space")
 
 C_TYPES = {
-    "bool": "u8",
+    "bool": "b8",
     "float16": "f16",
     "bfloat16": "bf16",
     "float32": "f32",

@@ -1,4 +1,4 @@
-// Adds up the losses of a main kernel's blocks: in its last block, or in a kernel that follows.
+// Adds up the losses of a main kernel's blocks: in its last block, or else in total.cu.
 // Needs the type Acc.
 #pragma once
 #include "reduce.cuh"
@@ -15,19 +15,6 @@ template <int kInFlight> DEVICE double sum_strided(const volatile double* sums, 
     for (const double part : parts) sum += part;
   }
   return sum;
-}
-
-struct TotalArgs {
-  i64 parts;
-  double divisor;
-  const double* sums;
-  const Acc* denominator;  // replaces `divisor`, unless it is null
-  Acc* loss;
-};
-
-extern "C" __global__ void __launch_bounds__(1024) total_loss(const TotalArgs a) {
-  const double sum = block_reduce(sum_strided<16>(a.sums, int(a.parts), blockDim.x), 0.0, Sum());
-  if (threadIdx.x == 0) *a.loss = Acc(sum / (a.denominator ? *a.denominator : a.divisor));
 }
 
 // Counts a block of a grid of under 65536, in a word that no earlier launch has cleared. The first

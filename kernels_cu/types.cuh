@@ -17,6 +17,14 @@ struct bf16 { u16 bits; };
 using f32 = float;
 using f64 = double;
 
+// A bool in memory, where any byte but 0 is true: Pillow writes 255. C++ would read that as a number.
+struct b8 {
+  u8 bits;
+
+  b8() = default;
+  template <class Number> DEVICE explicit b8(Number value) : bits(value != 0) {}
+};
+
 template <bool kFirst, class A, class B> struct Choice { using Type = A; };
 template <class A, class B> struct Choice<false, A, B> { using Type = B; };
 template <bool kFirst, class A, class B> using Choose = typename Choice<kFirst, A, B>::Type;
@@ -24,6 +32,8 @@ template <bool kFirst, class A, class B> using Choose = typename Choice<kFirst, 
 template <class T> constexpr bool kIsHalf = false;
 template <> constexpr bool kIsHalf<f16> = true;
 template <> constexpr bool kIsHalf<bf16> = true;
+template <class T> constexpr bool kIsBool = false;
+template <> constexpr bool kIsBool<b8> = true;
 template <class T> constexpr bool kIsFloat16 = false;
 template <> constexpr bool kIsFloat16<f16> = true;
 

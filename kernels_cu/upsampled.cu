@@ -225,10 +225,11 @@ struct Tile {
     for (int y = first_row; y < end_row; ++y) {
       const Gradient gradient = next.gradient(a);
       const Acc factor = next.factor * next_upstream * share;
+      const bool is_dropped = next_upstream == 0;  // and may be NaN
       if (y + 1 < end_row) {  // these arrive while this row is worked on
         next = *(slopes = advance(slopes, slopes_step)), next_upstream = *(upstream = advance(upstream, upstream_step));
       }
-      if (gradient.label < 0) continue;
+      if (gradient.label < 0 || is_dropped) continue;
       const Acc weight = weight_of(e.height, y, band);
       Bunch<kChunk, 1, true> bunch = {first_class, a.classes - first_class};
 #pragma unroll

@@ -20,6 +20,7 @@ struct ShardArgs {
   i64 argument;
   i64 reduced;
   i64 divide_by_weight;
+  i64 zero_if_none_kept;
   i64 process;
   i64 processes;
   i64 parts;  // blocks of make_offer

@@ -18,10 +18,20 @@ from .busy import busy_stream
 
 HAS_GPU = torch.cuda.is_available() and find_spec("cupy") is not None
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+# For tests that need most of a large card, and so run one after another.
+LARGE = [pytest.mark.xdist_group("large"), pytest.mark.usefixtures("room")]
 if HAS_GPU:
     import cupy
 
     from cupy_losses.kernels_cu.gpu import gpu
+
+
+WORKER_BYTES = 2**30  # of each library's pool, so that eight workers and their contexts fit 16 GB
+
+
+def limit_gpu_memory(most):
+    torch.cuda.set_per_process_memory_fraction(min(most / torch.cuda.mem_get_info()[1], 1.0))
+    cupy.get_default_memory_pool().set_limit(size=most)
 
 
 def _storage(tensor):

@@ -1,3 +1,6 @@
+import gc
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -6,7 +9,10 @@ import cupy_losses as cl
 from cupy_losses.interop.numpy_backend import NumpyBackend
 from cupy_losses.interop.torch_backend import TorchBackend
 
-from .backends import BACKENDS, HAS_GPU, Plain, Torch
+from .backends import BACKENDS, HAS_GPU, WORKER_BYTES, Plain, Torch, limit_gpu_memory
+
+if HAS_GPU:
+    import cupy
 
 settings.register_profile(
     "seeded",
@@ -17,7 +23,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.backends.cudnn.allow_tf32 = False  # which the recurrent layers follow
-torch.set_num_threads(1)  # test processes run side by side
+# Most of the simulator's time here is its compiler's, which this halves.
+os.environ.setdefault("CUPY_LOSSES_CXXFLAGS", "-Og")
+os.environ["OMP_NUM_THREADS"] = "1"  # test processes run side by side, and so do their children
+torch.set_num_threads(1)
 
 
 def _backends(kind):
@@ -45,6 +54,34 @@ def seeded_and_clean():
     torch.manual_seed(0)
     yield
     cl.raise_pending_errors()  # no test may leave an error behind
+    if (
+        HAS_GPU
+        and torch.cuda.memory_reserved() + cupy.get_default_memory_pool().total_bytes() > 2**27
+    ):
+        gc.collect()
+        torch.cuda.empty_cache()
+        cupy.get_default_memory_pool().free_all_blocks()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def a_share_of_the_card():
+    if HAS_GPU:
+        limit_gpu_memory(WORKER_BYTES)
+
+
+@pytest.fixture
+def room():
+    if torch.cuda.mem_get_info()[0] < 40 * 2**30:
+        pytest.skip("needs 40 GiB of free GPU memory")
+    limit_gpu_memory(2**40)
+    yield
+    limit_gpu_memory(WORKER_BYTES)
+
+
+@pytest.fixture
+def optimised(monkeypatch):
+    """For programs that run few kernels for long."""
+    monkeypatch.setenv("CUPY_LOSSES_CXXFLAGS", "-O2")
 
 
 def _poisoning(allocator):

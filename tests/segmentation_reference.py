@@ -27,6 +27,10 @@ def sigmoid_focal_loss(inputs, targets, alpha=0.25, gamma=2, reduction="none"):
 
 
 def focal_loss(input, target, weight=None, gamma=2.0, ignore_index=-100, reduction="mean", **_):
+    if target.shape == input.shape:
+        surprise = -input.log_softmax(1).movedim(1, -1)
+        masses = target.movedim(1, -1) * (1 if weight is None else weight)
+        return reduce((masses * (-torch.expm1(-surprise)) ** gamma * surprise).sum(-1), reduction)
     target = labels_of(input, target)
     kept = target != ignore_index
     surprise = F.cross_entropy(input, target * kept, reduction="none")
@@ -67,19 +71,21 @@ def dice_loss(
 ):
     t, kept = one_hot(input, target, ignore_index)
     input = input.masked_fill(~kept, 0)
-    p = (input.softmax(1) if activation == "softmax" else input.sigmoid()) * kept
+    p = {"softmax": input.softmax(1), "sigmoid": input.sigmoid(), None: input}[activation] * kept
     dims, power = [0] * batch + list(range(2, input.ndim)), 1 + squared_pred
     both, predicted, actual = (each.sum(dims, True) for each in (p * t, p**power, t**power))
     errors = (1 + jaccard) * (alpha * (predicted - both) + beta * (actual - both))
     losses = 1 - (2 * both + smooth_nr) / (2 * (both + errors) + smooth_dr)
     losses = losses * (actual > 0) if skip_empty else losses
     losses = losses[:, 1:] if not include_background and input.shape[1] > 1 else losses
-    if weight is not None:
+    if weight is not None and losses.shape[1] > 1:
         losses = losses * weight[-losses.shape[1] :].view(-1, *[1] * (input.ndim - 2))
     return reduce(losses[0] if batch else losses, reduction)
 
 
-def dice_cross_entropy(input, target, *, lambda_dice=1.0, lambda_ce=1.0, **options):
+def dice_cross_entropy(
+    input, target, *, lambda_dice=1.0, lambda_ce=1.0, label_smoothing=0.0, **options
+):
     weight, reduction = options.get("weight"), options.get("reduction", "mean")
     ignore_index = options.get("ignore_index", -100)
     if options.get("activation") == "sigmoid":
@@ -88,9 +94,14 @@ def dice_cross_entropy(input, target, *, lambda_dice=1.0, lambda_ce=1.0, **optio
         losses = F.binary_cross_entropy_with_logits(input, t, pos_weight=weight, reduction="none")
         entropy = reduce(losses[kept], reduction)
     else:
-        labels = target if target.is_floating_point() else labels_of(input, target)
+        labels = target.to(input.dtype) if target.shape == input.shape else labels_of(input, target)
         entropy = cross_entropy(
-            input, labels, weight, ignore_index=ignore_index, reduction=reduction
+            input,
+            labels,
+            weight,
+            ignore_index=ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
         )
     return lambda_dice * dice_loss(input, target, **options) + lambda_ce * entropy
 
@@ -101,7 +112,7 @@ def ohem_cross_entropy(input, target, threshold=0.7, min_kept=None, ignore_index
     losses = losses[target != ignore_index].sort(descending=True, stable=True).values
     least = len(losses) // 16 if min_kept is None else min_kept
     chosen = losses[: max(least, int((~(torch.exp(-losses) >= threshold)).sum()))]
-    return chosen.sum() / max(len(chosen), min(len(losses), 1))
+    return chosen.sum() / max(len(chosen), min(target.numel(), 1))
 
 
 def upsampled_cross_entropy(input, target, weight=None, align_corners=False, **options):

@@ -128,7 +128,7 @@ def test_only_one_op_is_differentiated():
     def doubled(*args):
         return 2 * cl.cross_entropy(*args)
 
-    for composition in (doubled, functools.partial(cl.cross_entropy, z_loss=1), "cross_entropy"):
+    for composition in (doubled, functools.partial(doubled), "cross_entropy"):
         with pytest.raises(TypeError, match="op must be one cupy_losses op"):
             cl.value_and_grad(composition)
         with pytest.raises(TypeError, match="op must be one cupy_losses op"):

@@ -271,3 +271,18 @@ def test_benchmark_waits_for_a_side_stream():
 def test_benchmark_needs_a_function():
     with pytest.raises(TypeError, match="fn must be a function"):
         cl.benchmark(torch.ones(3))
+
+
+def test_any_byte_but_0_is_true(backend):
+    source = """
+    __global__ void forward(const float* x, const bool* mask, float* out) { *out = *x * *mask; }
+    __global__ void backward(const bool* mask, const float* grad_out, float* grad_x) {
+      *grad_x = *grad_out * *mask;
+    }"""
+    kernels = (cl.Kernel(source, name) for name in ("forward", "backward"))
+    op = cl.define_op(*kernels, inputs={"x": "1", "mask": "1"}, output="1")
+    loud = torch.tensor([255], dtype=torch.uint8).view(torch.bool)
+    assert backend.differentiate(op, (torch.tensor([3.0]), loud), upstream=torch.tensor([2.0])) == (
+        3,
+        [2],
+    )

@@ -9,7 +9,6 @@ from . import segmentation_reference as reference
 from .layouts import channels_last, contiguous
 from .reference import assert_close, check_op, differentiate
 
-F = torch.nn.functional
 DICE, FUSED = (
     (cl.dice_loss, reference.dice_loss),
     (cl.dice_cross_entropy, reference.dice_cross_entropy),
@@ -120,63 +119,60 @@ def test_a_masked_class(backend):
     check_op(backend, *DICE, (logits, labels))
 
 
-def agree(ours, theirs):
-    logits, labels = maps(3, 4, 5, 6, ignored=0)
-    found = []
-    for function in (ours, theirs):
-        x = logits.double().requires_grad_()
-        loss = function(x, labels)
-        found.append((loss.detach(), *torch.autograd.grad(loss.sum(), x)))
-    for actual, expected in zip(*found, strict=True):
-        assert_close(actual, expected, 1e-6)
+LOGITS = torch.tensor([[[2, -1, 0.5, 1]]])
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"include_background": False, "squared_pred": True, "weight": torch.rand(4).double()},
-        {"batch": True, "jaccard": True, "smooth_nr": 0, "reduction": "sum"},
-    ],
-    ids=["default", "weighted", "batch"],
-)
-def test_reproduces_monai(options):
-    losses = pytest.importorskip("monai.losses")
-    theirs = losses.DiceCELoss(to_onehot_y=True, softmax=True, lambda_ce=0.5, **options)
-    agree(lambda x, t: cl.dice_cross_entropy(x, t, lambda_ce=0.5, **options), theirs)
-    options = {**options, "reduction": "none", "weight": None}
-    theirs = losses.DiceLoss(to_onehot_y=True, sigmoid=True, **options)
-    agree(lambda x, t: cl.dice_loss(x, t, activation="sigmoid", **options), theirs)
-    theirs = losses.TverskyLoss(
-        to_onehot_y=True, softmax=True, alpha=0.3, beta=0.7, smooth_nr=1, smooth_dr=2
-    )
-    agree(lambda x, t: cl.dice_loss(x, t, alpha=0.3, beta=0.7, smooth_nr=2, smooth_dr=4), theirs)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int16], ids=str)
+def test_a_mask_of_any_type_is_ignored_and_checked_by_value(backend, dtype):
+    def loss(*mask, **options):
+        target = torch.tensor([[mask]]).to(dtype)
+        return backend.call(cl.dice_loss, LOGITS, target, activation="sigmoid", **options)
+
+    for ignored in (-1, 255):
+        assert_close(loss(1, 0, 1, ignored, ignore_index=ignored), 0.2030, 3e-4)
+    assert_close(loss(1, 0, 1, 0, ignore_index=0), 0.1418, 3e-4)
+    with pytest.raises(IndexError, match=r"target\[0, 0, 0\] is 255, out of range for 2 classes"):
+        loss(255, 0, 255, 0)
 
 
-def overlap(logits, labels):
-    """Over the batch: the intersection, and the sizes of the prediction and the target."""
-    p, t = logits.softmax(1), torch.zeros_like(logits).scatter(1, labels, 1)
-    return (each.sum((0, 2, 3)) for each in (p * t, p, t))
+def test_a_soft_target_may_be_rounded_but_not_nan(backend):
+    target = torch.tensor([[[1 + 1e-6, -1e-8, 0.3, 0]]])
+    check_op(backend, *DICE, (LOGITS, target), activation="sigmoid")
+    target[0, 0, 2] = torch.nan
+    with pytest.raises(IndexError, match=r"target\[0, 0, 2\] is nan.* from 0 to 1"):
+        backend.call(cl.dice_loss, LOGITS, target, activation="sigmoid")
 
 
-def test_reproduces_nnunet():
-    def theirs(logits, labels):
-        both, predicted, actual = (each[1:] for each in overlap(logits, labels))
-        scores = (2 * both + 1e-5) / (predicted + actual + 1e-5).clamp_min(1e-8)
-        return F.cross_entropy(logits, labels[:, 0]) - scores.mean()
-
-    agree(
-        lambda x, t: cl.dice_cross_entropy(x, t, include_background=False, batch=True) - 1, theirs
-    )
+def test_a_lone_class_is_weighted_in_the_cross_entropy_only(backend):
+    options = {"activation": "sigmoid", "weight": torch.tensor([10.0])}
+    mask = torch.tensor([[[1.0, 0, 1, 0]]])
+    assert_close(backend.call(cl.dice_cross_entropy, LOGITS, mask, **options), 2.2415, 3e-5)
 
 
-def test_reproduces_segmentation_models_pytorch():
-    def theirs(logits, labels):
-        both, predicted, actual = overlap(logits, labels % 3)
-        return ((1 - 2 * both / (predicted + actual).clamp_min(1e-7)) * (actual > 0)).mean()
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64], ids=str)
+def test_one_hot_targets_and_smoothing(backend, dtype):
+    logits, labels = maps(2, 4, 5, 6, ignored=0)
+    one_hot = torch.zeros(logits.shape).scatter(1, labels, 1).to(dtype)
+    for target in (one_hot, maps(2, 4, 5, 6)[1]):
+        check_op(backend, *FUSED, (logits, target), label_smoothing=0.2, weight=torch.rand(4))
+    with pytest.raises(IndexError, match="is -100"):
+        backend.call(cl.dice_loss, logits, -100 * one_hot.long())
 
-    options = {"batch": True, "smooth_nr": 0, "smooth_dr": 0, "skip_empty": True}
-    agree(lambda x, t: cl.dice_loss(x, t % 3, **options), theirs)
+
+@pytest.mark.parametrize("layout", [contiguous, channels_last], ids=lambda f: f.__name__)
+def test_probabilities(backend, layout):
+    logits, labels = maps(2, 5, 5, 6)
+    args = layout(logits.softmax(1)), labels
+    check_op(backend, *DICE, args, activation=None, squared_pred=True, reduction="none")
+
+
+def test_one_class_of_an_image_may_be_dropped_with_its_nan(backend):
+    logits, labels = maps(2, 4, 5, 6, ignored=0)
+    logits[0, 1], upstream = torch.nan, torch.ones(2, 4, 1, 1)
+    upstream[0, 1] = 0
+    options = {"activation": "sigmoid", "reduction": "none"}
+    _, [gradient] = backend.differentiate(cl.dice_loss, (logits, labels), upstream, **options)
+    assert torch.equal(gradient == 0, logits.isnan())
 
 
 @pytest.mark.parametrize(
@@ -185,9 +181,15 @@ def test_reproduces_segmentation_models_pytorch():
         ([(2, 3), (2,)], torch.long, {}, ValueError, r"input must have shape \(N, C, ...\)"),
         ([(2, 1, 4), (2, 4)], torch.long, {}, ValueError, "use activation='sigmoid'"),
         ([(2, 3, 4), (2, 5)], torch.long, {}, ValueError, r"labels of shape \(2, 4\) or"),
-        ([(2, 3, 4), (2, 3, 4)], torch.long, {}, ValueError, "or floats of input's shape"),
-        ([(2, 3, 4), (2, 1, 4)], torch.float, {}, TypeError, "target must hold integer labels"),
-        ([(2, 3, 4)] * 2, torch.float, {"ignore_index": 9}, ValueError, "needs an integer target"),
+        ([(2, 3, 4), (2, 2, 4)], torch.float, {}, ValueError, "or have input's shape"),
+        (
+            [(2, 3, 4), (2, 4)],
+            torch.long,
+            {"activation": "sigmoid", "label_smoothing": 0.1},
+            ValueError,
+            "label_smoothing needs the softmax",
+        ),
+        ([(2, 3, 4)] * 2, torch.float, {"ignore_index": 9}, ValueError, "needs a map of labels"),
         ([(2, 3, 4), (2, 4)], torch.long, {"activation": None}, ValueError, "activation must be"),
         ([(2, 3, 4), (2, 4)], torch.long, {"reduction": "none"}, ValueError, "reduction must be"),
         ([(2, 3, 4), (2, 4)], torch.long, {"batch": "yes"}, TypeError, "batch must be True"),

@@ -49,7 +49,7 @@ def test_masked_rows_are_inert(backend, op):
     assert_same_bits(gradient, expected)
     assert not gradient[~mask].any()
     loss, [gradient] = backend.differentiate(op, (student, teacher), mask=mask & False)
-    assert loss.isnan()
+    assert loss == 0
     assert not gradient.any()
 
 

@@ -8,8 +8,11 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
+from torch.distributed.tensor import DTensor, init_device_mesh
 
 import cupy_losses as cl
+from cupy_losses.interop.torch_backend import TORCH
 
 from . import segmentation_reference as reference
 from .busy import busy_stream
@@ -145,3 +148,29 @@ def test_shards_need_a_group():
         cl.vocab_parallel_cross_entropy(shard.numpy(), labels.numpy())
     with pytest.raises(TypeError, match="must be a torch ProcessGroup"):
         cl.vocab_parallel_cross_entropy(shard, labels, process_group="world")
+
+
+def alone_worker(rank, folder, device):
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, f"file://{folder}/store", world_size=1, rank=0)
+    torch.manual_seed(0)
+    logits, labels = torch.randn(3, 5, 7).to(device), torch.randint(5, (3, 7)).to(device)
+    check_shards(logits.mT, labels, [5])
+    TORCH.all_gather(
+        logits.view(-1).view(torch.uint8), dist.group.WORLD.group_name
+    )  # which one rank skips
+    for op in (cl.dice_loss, cl.dice_cross_entropy):
+        shared = partial(op, batch=True, process_group=dist.group.WORLD)
+        expected = cl.value_and_grad(op)(logits, labels, batch=True)
+        assert all(map(torch.equal, cl.value_and_grad(shared)(logits, labels), expected))
+
+    gathered = funcol.all_gather_tensor(logits, 0, dist.group.WORLD)
+    assert cl.cross_entropy(gathered[1:], labels[1:]) == cl.cross_entropy(logits[1:], labels[1:])
+    spread = DTensor.from_local(logits, init_device_mesh(device, (1,)))
+    with pytest.raises(TypeError, match=r"input must be a plain dense array.*DTensor"):
+        cl.cross_entropy(spread[1:], labels[1:])
+    dist.destroy_process_group()
+
+
+def test_a_single_rank_which_is_nccl_on_the_gpu(torch_backend, tmp_path):
+    torch.multiprocessing.spawn(alone_worker, (tmp_path, torch_backend.device))

@@ -48,6 +48,43 @@ def test_focal(backend, gamma, shape):
         check_op(backend, cl.focal_loss, reference.focal_loss, args, **options)
 
 
+@pytest.mark.parametrize("shape", [(8,), (40, 7), (2, 5, 6, 7), (3, 2100)], ids=str)
+def test_focal_of_soft_targets(backend, shape):
+    logits, classes = 2 * torch.randn(shape), shape[:2][-1]
+    args = logits, torch.rand(shape), torch.rand(classes)
+
+    def expected(x, t, w, **options):
+        losses = reference.focal_loss(*torch.atleast_2d(x, t), w, **options)
+        return losses if x.ndim > 1 else losses.squeeze()
+
+    for gamma, reduction in ((0, "mean"), (0.3, "none"), (2, "sum")):
+        check_op(backend, cl.focal_loss, expected, args, (0, 1), gamma=gamma, reduction=reduction)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32], ids=str)
+def test_one_hot_targets_act_as_their_labels_in_saturation_too(backend, dtype):
+    logits = torch.tensor([[0, -20], [0, -torch.inf], [-200, 0], [0.5, 0.5]])
+    one_hot, options = torch.tensor([[1, 0]] * 4).to(dtype), {"gamma": 0.5, "reduction": "none"}
+    losses, [gradient] = backend.differentiate(cl.focal_loss, (logits, one_hot), **options)
+    wanted, [slopes] = backend.differentiate(
+        cl.focal_loss, (logits, torch.zeros(4).long()), **options
+    )
+    for row in range(4):
+        assert_close(losses[row], wanted[row], 1e-5)
+        assert_close(gradient[row], slopes[row], 1e-5)
+
+
+def test_a_bad_soft_target(backend):
+    args = torch.zeros(2, 3), torch.tensor([[0, 1, 0], [255.0, 0, 0]])
+    with pytest.raises(IndexError, match=r"target\[1, 0\] is 255"):
+        backend.call(cl.focal_loss, *args)
+    loss, [gradient] = backend.differentiate(cl.focal_loss, args, check="deferred")
+    assert loss.isnan()
+    assert not gradient.any()
+    with pytest.raises(IndexError, match="is 255"):
+        cl.raise_pending_errors()
+
+
 def test_focal_at_gamma_zero_is_cross_entropy(backend):
     args = torch.randn(2, 5, 6, 7), torch.randint(5, (2, 6, 7)), torch.rand(5)
     loss, [gradient] = backend.differentiate(cl.focal_loss, args, gamma=0)
@@ -81,8 +118,8 @@ def test_a_confident_position_keeps_its_digits(backend):
         (cl.sigmoid_focal_loss, torch.zeros(2, 3), {"alpha": 2}, ValueError, "alpha must be"),
         (cl.sigmoid_focal_loss, torch.zeros(2, 3), {"gamma": -1}, ValueError, "gamma must be"),
         (cl.focal_loss, torch.zeros(2).long(), {"gamma": -1}, ValueError, "gamma must be between"),
-        (cl.focal_loss, torch.zeros(2, 3), {}, TypeError, "target must hold integer labels"),
-        (cl.focal_loss, torch.zeros(2, 3).long(), {}, ValueError, "target must have shape"),
+        (cl.focal_loss, torch.zeros(2, 3), {"ignore_index": 1}, ValueError, "needs class labels"),
+        (cl.focal_loss, torch.zeros(2, 2), {}, ValueError, "target must have shape"),
     ],
 )
 def test_bad_input(backend, op, target, options, error, message):

@@ -301,3 +301,18 @@ def test_under_torch_compile(torch_backend, dynamic):
     for n in (5, 70):
         x = torch.randn(n)
         assert_close(function(torch_backend.array(x)), 3 * (x.double() + 2))
+
+
+def test_pointers_to_other_vectors_and_to_bools(backend):
+    source = """__global__ void pick(const float3* points, const bool* mask, bool* flip, int2* to) {
+      int i = threadIdx.x;
+      to[i] = make_int2(mask[i] * points[i].z, flip[i]), flip[i] = !flip[i];
+    }"""
+    loud = torch.tensor([255, 0], dtype=torch.uint8).view(torch.bool)
+    points, mask, flip, out = backend.arrays(
+        torch.arange(7.0)[1:], loud, loud, torch.zeros(2, 2).int()
+    )
+    cl.Kernel(source, "pick")(1, 2, (points, mask, flip, out))
+    assert backend.tensor(out).tolist() == [[3, 1], [0, 0]]
+    assert backend.tensor(flip).view(torch.uint8).tolist() == [0, 1]
+    assert backend.tensor(mask.view(torch.uint8 if torch.is_tensor(mask) else "u1"))[0] == 255

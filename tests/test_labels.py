@@ -2,14 +2,17 @@
 
 import re
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import tensor
 
 import cupy_losses as cl
 
+from .conformance.flattened import ALONE
 from .layouts import transposed
-from .reference import check_cross_entropy
+from .reference import assert_close, check_cross_entropy
 
 SIGNED = [torch.int8, torch.int16, torch.int32, torch.int64]
 UNSIGNED = [torch.uint8, torch.uint16, torch.uint32, torch.uint64]
@@ -100,3 +103,92 @@ def test_the_first_bad_byte_is_named_in_a_pack_or_after_the_last(backend, positi
     labels[position:] = 7
     with pytest.raises(IndexError, match=rf"target\[{position}\] is 7"):
         backend.call(cl.cross_entropy, torch.zeros(1003, 2), labels)
+
+
+MAP_LOSSES = [
+    cl.focal_loss,
+    cl.dice_cross_entropy,
+    cl.ohem_cross_entropy,
+    cl.upsampled_cross_entropy,
+]
+every_map_loss = pytest.mark.parametrize("op", MAP_LOSSES, ids=lambda op: op.__name__)
+
+
+@every_map_loss
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_class_numbers_in_a_float_map(backend, op, dtype):
+    logits, labels = torch.randn(2, 3, 40, 30), torch.randint(3, (2, 1, 40, 30))
+    labels[0, 0, :9] = 255
+    expected = backend.differentiate(op, (logits, labels), ignore_index=255)
+    loss, [gradient] = backend.differentiate(op, (logits, labels.to(dtype)), ignore_index=255)
+    assert loss == expected[0]
+    assert torch.equal(gradient, expected[1][0])
+    for value, shown in (
+        (1.5, "1.5"),
+        (-0.5, "-0.5"),
+        (3, "3"),
+        (torch.nan, "nan"),
+        (torch.inf, "inf"),
+    ):
+        bad = labels.to(dtype).index_put(
+            (tensor(1), tensor(0), tensor(7), tensor(2)), tensor(value, dtype=dtype)
+        )
+        with pytest.raises(IndexError, match=rf"target\[1, 7, 2\] is {shown}, .* a whole number"):
+            backend.call(op, logits, bad, ignore_index=255)
+
+
+def test_bools_as_pillow_gives_them(backend):
+    mask = torch.from_numpy(
+        np.array(Image.fromarray(np.array([[255, 0]] * 64, np.uint8)).convert("1"))
+    )
+    assert mask.view(torch.uint8).max() == 255
+    assert_close(
+        backend.call(cl.binary_cross_entropy_with_logits, torch.ones(64, 2), mask), 0.8133, 1e-4
+    )
+    logits, clean = torch.randn(1, 2, 64, 2), mask.view(torch.uint8)[None] // 255
+    assert backend.call(cl.dice_loss, logits, mask[None]) == backend.call(
+        cl.dice_loss, logits, clean
+    )
+    assert (
+        backend.call(lambda *arrays: cl.ranking_metrics(*arrays).mrr, torch.ones(64, 2), mask)
+        == 0.5
+    )
+
+
+@every_map_loss
+def test_a_mean_over_ignored_pixels_is_0_unless_torch_has_that_loss(backend, op):
+    args = torch.randn(2, 3, 40, 30), torch.full((2, 40, 30), -100)
+    loss, [gradient] = backend.differentiate(op, args)
+    assert loss.isnan() if op is cl.upsampled_cross_entropy else loss == 0
+    assert not gradient.any()
+
+
+@pytest.mark.parametrize("count", [0, tensor(0)], ids=["number", "array"])
+def test_a_count_of_0_with_every_label_ignored_gives_0(backend, count):
+    logits, ignored = torch.randn(4, 3), torch.full((4,), -100)
+    for op, args, options in (
+        (cl.causal_lm_loss, (logits, ignored), {"num_items_in_batch": count}),
+        (cl.cross_entropy, (logits, ignored), {"normalizer": count}),
+        (cl.linear_cross_entropy, (logits, logits, ignored), {"normalizer": count}),
+        (
+            cl.vocab_parallel_cross_entropy,
+            (logits, ignored),
+            {"normalizer": count, "process_group": ALONE},
+        ),
+    ):
+        loss, [gradient] = backend.differentiate(op, args, **options)
+        assert loss == 0
+        assert not gradient.any()
+    assert backend.call(cl.cross_entropy, logits, ignored).isnan()
+    assert backend.call(cl.cross_entropy, logits, 0 * ignored, normalizer=count).isinf()
+
+
+@pytest.mark.parametrize("op", [cl.kl_div_with_logits, cl.jsd_with_logits], ids=["kl", "jsd"])
+@pytest.mark.parametrize("multiprocessors", [1, 132], ids=["a launch for the sum", "without"])
+def test_a_mean_over_masked_rows_is_0(backend, op, multiprocessors):
+    args = torch.randn(2, 2000, 8)
+    with backend.limited(multiprocessors=multiprocessors):
+        loss, [gradient] = backend.differentiate(op, args, mask=torch.zeros(2000).bool())
+        assert backend.call(cl.mse_loss, *args, weight=torch.zeros(8)).isnan()  # as in torch
+    assert loss == 0
+    assert not gradient.any()

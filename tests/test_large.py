@@ -10,18 +10,10 @@ import cupy_losses as cl
 from . import language_reference as language
 from . import reference
 from . import segmentation_reference as segmentation
-from .backends import needs_gpu
+from .backends import LARGE, needs_gpu
 from .reference import assert_close, assert_same_bits
 
-pytestmark = [needs_gpu, pytest.mark.xdist_group("large")]
-
-
-@pytest.fixture(autouse=True)
-def room():
-    if torch.cuda.mem_get_info()[0] < 40 * 2**30:
-        pytest.skip("needs 40 GiB of free GPU memory")
-    yield
-    torch.cuda.empty_cache()
+pytestmark = [needs_gpu, *LARGE]
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,6 @@ from cupy_losses.kernels_cu.arguments import Arguments
 from cupy_losses.kernels_cu.limits import DeviceLimits, KernelLimits, validate_launch
 from cupy_losses.kernels_cu.sources import Program, source_of
 
-from .schedule_cases import CASES, plan_of
-
 DEVICE = DeviceLimits("a test device")
 LIGHT = KernelLimits(max_threads=1024, registers=32, static_shared=1024, cluster=1)
 
@@ -61,7 +59,7 @@ def test_shared_memory_and_cluster_limits():
 
 
 def test_a_compiled_kernel_is_validated(backend):
-    program = plan_of(*backend.arrays(*CASES[0].arguments()[0])).program
+    program = Program("total.cu", (("Acc", "float32"),))
     kernel = backend.kernel_device.kernel(program, "total_loss")
     packer = kernel.arguments.bind({"parts": 0, "divisor": 1}, ("sums", "denominator", "loss"))
     with pytest.raises(cl.LaunchConfigError, match="2048 threads"):

@@ -6,6 +6,8 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from .backends import HAS_GPU, LARGE
+
 FOLDER = Path(__file__).parent.parent / "notebooks"
 SAYS = {
     "1_quick_start": "same memory: True",
@@ -21,12 +23,17 @@ def outputs_of(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
 
-@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
-def test_notebook(path, monkeypatch):
+def case(path):
+    is_large = HAS_GPU and path.stem == "6_speed"
+    return pytest.param(path, id=path.stem, marks=LARGE if is_large else ())
+
+
+@pytest.mark.parametrize("path", [case(path) for path in sorted(FOLDER.glob("*.ipynb"))])
+@pytest.mark.usefixtures("optimised")
+def test_notebook(path):
     notebook = nbformat.read(path, 4)
     assert notebook.cells[0].source.partition("\n")[0].endswith("?")
     committed = outputs_of(notebook)
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # test processes run side by side
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": FOLDER}}).execute()
     for outputs in (committed, outputs_of(notebook)):
         assert SAYS[path.stem] in "".join(output.get("text", "") for output in outputs)

@@ -6,7 +6,7 @@ import torch
 import cupy_losses as cl
 
 from . import segmentation_reference as reference
-from .reference import assert_close, check_op
+from .reference import check_op
 
 
 def check(backend, logits, labels, **options):
@@ -50,13 +50,13 @@ def test_a_loss_of_zero_is_not_taken_for_an_ignored_position(backend):
     check(backend, logits, labels, min_kept=4, ignore_index=9)
 
 
-def test_nothing_hard_gives_zero_and_all_ignored_nan(backend):
+def test_nothing_hard_and_all_ignored_give_zero(backend):
     logits = torch.tensor([[9.0, 0]]).repeat(8, 1)
-    for label, expected in ((0, 0), (-100, torch.nan)):
+    for label in (0, -100):
         loss, [gradient] = backend.differentiate(
             cl.ohem_cross_entropy, (logits, torch.full((8,), label))
         )
-        assert_close(loss, expected)
+        assert loss == 0
         assert not gradient.any()
 
 

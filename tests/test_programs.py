@@ -98,6 +98,7 @@ def accuracies(*arguments):
     return {name: (float(top1), float(mrr)) for name, top1, mrr in rows}
 
 
+@pytest.mark.usefixtures("optimised")
 def test_answer_selection_learns_as_torch_does():
     found = accuracies("--steps=100", "--batch=32", "--features=16", "--hidden=16", "--rate=0.02")
     assert found["ours"][1] > 4 * max(found["chance"][1], found["word overlap"][1])
@@ -127,6 +128,7 @@ def test_question_files_as_users_bring_them(tmp_path):
         question_answers.read(path)
 
 
+@pytest.mark.usefixtures("optimised")
 def test_segmentation(tmp_path):
     picture, options = (
         tmp_path / "masks.png",
@@ -139,6 +141,7 @@ def test_segmentation(tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.usefixtures("optimised")
 def test_language_model():
     sizes = "--steps=20", "--batch=4", "--length=16", "--vocabulary=500", "--width=64", "--layers=1"
     output = python("-m", "examples.language_model", *sizes, "--rate=0.01")
@@ -149,6 +152,7 @@ def test_language_model():
         assert gap < 0.05
 
 
+@pytest.mark.usefixtures("optimised")
 def test_twin_training():
     output = python("-m", "examples.twin_training", "--steps=2", "--batch=2", "--size=32")
     assert "the twins agree to 1e-06" in output

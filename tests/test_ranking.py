@@ -249,3 +249,32 @@ def test_a_nan_among_the_negatives_is_not_passed_over(backend, candidate):
 def test_bad_input(backend, op, shapes, options, error, message):
     with pytest.raises(error, match=message):
         backend.call(op, *randn(*shapes), **options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "other"), [(torch.int8, torch.float32), (torch.int64, torch.float64)], ids=str
+)
+@pytest.mark.parametrize("shape", [(3, 2), (3, 70), (2, 5000), (2, 40, 9)], ids=str)
+def test_the_cosine_of_integers_with_floats(backend, dtype, other, shape):
+    args = torch.randint(-128, 128, shape).to(dtype), torch.randn(shape, dtype=other)
+    check_op(
+        backend, cl.cosine_similarity, lambda a, b: F.cosine_similarity(a.double(), b), args, (1,)
+    )
+
+
+def test_integers_promote_in_the_other_ranking_losses(backend):
+    whole, real = torch.tensor([[30, -40]], dtype=torch.int8), torch.tensor([[3.0, -4]])
+    assert_close(backend.call(cl.cosine_similarity, whole, real), [1])
+    assert_close(backend.call(cl.cosine_hinge_loss, whole, -real, real), 2.2)
+    assert_close(backend.call(cl.margin_ranking_loss, whole, real, torch.ones(1, 2)), 18)
+    with pytest.raises(TypeError, match="x1 must hold float"):
+        backend.call(cl.cosine_similarity, whole, whole)
+
+
+def test_near_duplicates_keep_their_order_under_autocast(torch_backend):
+    query = torch.randn(1, 256).bfloat16()
+    keys = (query + 0.005 * torch.arange(1, 6)[:, None] * torch.randn(256)).bfloat16()
+    with torch.autocast(torch_backend.device, torch.bfloat16):
+        scores = torch_backend.call(cl.cosine_similarity, query, keys)
+    assert_close(scores, F.cosine_similarity(query.double(), keys.double()))
+    assert (scores.diff() < 0).all()

@@ -10,7 +10,7 @@ import cupy_losses as cl
 
 from . import language_reference as language
 from . import reference
-from .reference import assert_close, assert_same_bits, check_op
+from .reference import assert_close, assert_same_bits, check_op, cross_entropy
 
 LOG_PROBS = cl.token_log_probs, language.token_log_probs
 CAUSAL = cl.causal_lm_loss, language.causal_lm_loss
@@ -132,3 +132,21 @@ def test_the_hook_of_a_transformers_model(torch_backend, more):
     assert_close(losses[0], losses[1].detach())
     for actual, expected in zip(ours.parameters(), stock.parameters(), strict=True):
         assert_close(actual.grad, expected.grad, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"label_smoothing": 0.5, "z_loss": 0.1, "softcap": 2.0},
+        {"weight": torch.rand(7), "reduction": "sum"},
+    ],
+    ids=["numbers", "weight"],
+)
+def test_causal_takes_the_options_of_cross_entropy(backend, options):
+    def expected(logits, labels, **options):
+        return cross_entropy(logits[:, :-1], labels[:, 1:], class_dim=-1, **options)
+
+    args = 3 * torch.randn(2, 5, 7), torch.randint(7, (2, 5))
+    check_op(backend, cl.causal_lm_loss, expected, args, **options)
+    with pytest.raises(TypeError, match="neither normalizer"):
+        backend.call(cl.causal_lm_loss, *args, normalizer=3)

@@ -1,5 +1,7 @@
 """`value_and_grad` and `vjp`, and arrays that come in through DLPack."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -99,3 +101,19 @@ def test_jax_arrays(monkeypatch, platform, answers_in, dtype):
     expected, [expected_gradient] = reference.differentiate(reference.cross_entropy, args)
     assert_close(answers_in.tensor(loss), expected)
     assert_close(answers_in.tensor(gradient), expected_gradient)
+
+
+def test_a_partial_of_an_op(backend):
+    args = torch.randn(3, 4), torch.rand(3, 4)
+    x, y = backend.arrays(*args)
+    expected = cl.value_and_grad(cl.huber_loss, (0, 1))(x, y, delta=0.5)
+    smoothed = partial(partial(cl.huber_loss, delta=9.0), delta=0.5)
+    found = [
+        cl.value_and_grad(smoothed)(x, y)[1],
+        cl.value_and_grad(partial(cl.huber_loss, x, delta=9.0))(y, delta=0.5)[1],
+        cl.vjp(smoothed, x, y)[1](1)[0],
+        *cl.vjp(partial(smoothed, x), y)[1](1),
+    ]
+    for actual, wanted in zip(found, 2 * expected[1], strict=True):
+        assert torch.equal(backend.tensor(actual), backend.tensor(wanted))
+    cl.check_gradients(smoothed, x, y)

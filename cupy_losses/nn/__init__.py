@@ -5,6 +5,8 @@ try:
 except ImportError as error:
     raise ImportError("cupy_losses.nn needs torch: install the extra `torch`") from error
 
+# The first refuses a torch that is too old, and the others define exported programs' operators.
+from ..interop import torch_backend, compiled, torch_launch  # noqa: F401  # isort: skip
 from .language import JSDWithLogitsLoss, KLDivWithLogitsLoss, LinearCrossEntropyLoss
 from .layers import GlobalContrast, Linear
 from .losses import BCEWithLogitsLoss, CrossEntropyLoss, HuberLoss, L1Loss, MSELoss, SmoothL1Loss

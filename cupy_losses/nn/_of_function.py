@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from ..interop.dynamo import with_own_code
 from ..interop.op import Array
 
 
@@ -17,6 +18,10 @@ class OfFunction(torch.nn.Module):
     `weight` is a buffer, and may be given as a list."""
 
     function: ClassVar[Callable[..., Array]]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.forward = with_own_code(cls.forward, "forward")  # type: ignore[method-assign]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()

@@ -41,6 +41,10 @@ class _Recurrent(torch.nn.RNNBase):
             return self._run(input, hx, lengths, check)
         if lengths is not None:
             raise ValueError("lengths is for a padded batch, but input is a PackedSequence")
+        if torch._C._get_tracing_state():  # which would keep the example's batch sizes
+            raise RuntimeError(
+                "torch.jit.trace cannot record a PackedSequence: pass lengths instead"
+            )
         lengths, offsets = _lengths_and_offsets(input)
         if input.sorted_indices is not None:
             hx = _reordered(hx, input.sorted_indices)

@@ -34,7 +34,7 @@ class DiceCrossEntropyLoss(OfFunction):
     >>> from cupy_losses import nn
     >>> criterion = nn.DiceCrossEntropyLoss(include_background=False, weight=[1, 2])
     >>> criterion(torch.zeros(1, 2, 4), torch.tensor([[0, 0, 0, 1]]))
-    tensor(2.0265)
+    tensor(1.3598)
     """
 
     function = staticmethod(dice_cross_entropy)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import fcntl
 import hashlib
 import os
 import platform
@@ -23,6 +24,7 @@ _DYNAMIC_SHARED = re.compile(
 )
 _AS_POINTER = r"\1* const \2 = reinterpret_cast<\1*>(cupy_losses_simulator::running.shared)"
 _HALF_HEADERS = re.compile(r'#include\s*[<"]cuda_(?:fp16|bf16)\.h[>"]')
+_C_HEADERS = "#define _GLIBCXX_BITS_SPECFUN_H\n#include <math.h>\n#include <string.h>\n"
 _FLAGS: tuple[str, ...] = (
     *("-std=c++17", "-O2", "-shared", "-fPIC", "-pthread", "-w"),
     *(
@@ -55,24 +57,38 @@ def _cache_folder() -> Path:
     return folder
 
 
-def _build(source: str) -> str:
-    command = _compiler()
+def _build(source: str, *flags: str, suffix: str = ".so") -> str:
+    command = [*_compiler(), *flags]
     key = hashlib.sha256(repr((platform.platform(), command, source)).encode())
-    library = _cache_folder() / f"{key.hexdigest()[:32]}.so"
-    if not library.exists():
-        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-            Path(folder, "source.cpp").write_text(source, encoding="utf-8")
-            done = subprocess.run(
-                [*command, "source.cpp", "-o", library.name],
-                cwd=folder,
-                capture_output=True,
-                text=True,
-            )
-            if done.returncode:
-                raise CompileError(done.stderr)
-            # One rename, so that another process never loads half a file.
-            Path(folder, library.name).replace(library)
-    return str(library)
+    built = _cache_folder() / f"{key.hexdigest()[:32]}{suffix}"
+    if built.exists():
+        return str(built)
+    # Processes that start together want the same kernels, and one compiles them for all.
+    with open(lock := built.with_suffix(".lock"), "w") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        if not built.exists():
+            with tempfile.TemporaryDirectory(dir=built.parent) as folder:
+                Path(folder, "source.cpp").write_text(source, encoding="utf-8")
+                done = subprocess.run(
+                    [*command, "source.cpp", "-o", built.name],
+                    cwd=folder,
+                    capture_output=True,
+                    text=True,
+                )
+                if done.returncode:
+                    raise CompileError(done.stderr)
+                # One rename, so that another process never loads half a file.
+                Path(folder, built.name).replace(built)
+        lock.unlink(missing_ok=True)
+    return str(built)
+
+
+def _precompiled() -> list[str]:
+    """The flags that bring in C's headers, whose parsing would be a fifth of a small compile."""
+    compiled = Path(_build(_C_HEADERS, "-x", "c++-header", suffix=".h.gch"))
+    if not (header := compiled.with_suffix("")).exists():
+        header.touch()  # for a compiler that declines the other, and then reads them in cuda.h
+    return ["-include", str(header)]
 
 
 @cache
@@ -85,9 +101,8 @@ def _runtime() -> None:
 def _load(header: str, source: str, kernels: tuple[str, ...]) -> ctypes.CDLL:
     _runtime()
     exports = [f"CUPY_LOSSES_EXPORT(simulate_{n}, {kernel})" for n, kernel in enumerate(kernels)]
-    return ctypes.CDLL(
-        _build("\n".join([inline_includes(f'#include "{header}"'), source, *exports]))
-    )
+    whole = "\n".join([inline_includes(f'#include "{header}"'), source, *exports])
+    return ctypes.CDLL(_build(whole, *_precompiled()))
 
 
 def entry_point(source: str, name: str, is_users: bool) -> Any:

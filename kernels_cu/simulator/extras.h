@@ -12,10 +12,21 @@
 using dim3 = cupy_losses_simulator::Index;
 constexpr int warpSize = 32;
 
-struct alignas(8) float2 { float x, y; };
-struct alignas(16) float4 { float x, y, z, w; };
-inline float2 make_float2(float x, float y) { return {x, y}; }
-inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
+#define CUPY_LOSSES_TRIPLE(name, T) \
+  struct name##3 { T x, y, z; };    \
+  inline name##3 make_##name##3(T x, T y, T z) { return {x, y, z}; }
+#define CUPY_LOSSES_VECTORS(name, T)                                               \
+  struct alignas(2 * sizeof(T)) name##2 { T x, y; };                               \
+  struct alignas(sizeof(T) > 4 ? 16 : 4 * sizeof(T)) name##4 { T x, y, z, w; };    \
+  inline name##2 make_##name##2(T x, T y) { return {x, y}; }                       \
+  inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }       \
+  CUPY_LOSSES_TRIPLE(name, T)
+CUPY_LOSSES_VECTORS(float, float) CUPY_LOSSES_VECTORS(double, double) CUPY_LOSSES_VECTORS(int, int)
+CUPY_LOSSES_VECTORS(char, signed char) CUPY_LOSSES_VECTORS(uchar, unsigned char)
+CUPY_LOSSES_VECTORS(short, short) CUPY_LOSSES_VECTORS(ushort, unsigned short)
+CUPY_LOSSES_VECTORS(long, long) CUPY_LOSSES_VECTORS(ulong, unsigned long)
+CUPY_LOSSES_VECTORS(longlong, long long) CUPY_LOSSES_VECTORS(ulonglong, unsigned long long)
+CUPY_LOSSES_TRIPLE(uint, unsigned)  // cuda.h has the other two
 
 using __half = cupy_losses::float16;
 using half = __half;

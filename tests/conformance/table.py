@@ -239,7 +239,12 @@ TABLE = [
         cl.focal_loss,
         segmentation.focal_loss,
         lambda: nn.FocalLoss(torch.rand(5), gamma=0.5),
-        [Sample("image", _image(3, 4), {"gamma": 0.5}, labels=1)],
+        [
+            Sample("image", _image(3, 4), {"gamma": 0.5}, labels=1),
+            Sample(
+                "shares", lambda n, dtype: (*_binary(5, 3)(n, dtype), torch.rand(5)), {"gamma": 1.5}
+            ),
+        ],
     ),
     Entry(
         cl.dice_loss,
@@ -421,4 +426,13 @@ def _each(subjects):
 SUBJECTS = [Subject(entry, sample) for entry in TABLE for sample in entry.samples]
 every_sample = _each(SUBJECTS)
 every_labelled_sample = _each([s for s in SUBJECTS if s.sample.labels is not None])
-every_op = _each([Subject(entry, entry.samples[0]) for entry in TABLE])
+
+# One for each way in which ops use the generic bridge: labels, formulas with numbers, cuBLAS,
+# rescaled gradients, several results with parameters, and users' kernels.
+_KINDS = "cross_entropy", "huber_loss", "info_nce_loss", "output_layer", "lstm"
+_FIRSTS = [subject for subject in SUBJECTS if subject.sample is subject.entry.samples[0]]
+KINDS = [
+    s for s in _FIRSTS if s.entry.op.__name__ in _KINDS or s.entry.op is defined_ops.scaled_tanh
+]
+every_kind_of_op = _each(KINDS)
+every_op = _each(_FIRSTS)

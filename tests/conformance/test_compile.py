@@ -2,6 +2,8 @@
 
 import gc
 import sys
+from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import cupy_losses as cl
+from cupy_losses import nn
 from cupy_losses.interop import compiled
 from cupy_losses.interop.guess import Guess
 from cupy_losses.interop.runner import Runner
@@ -17,7 +20,7 @@ from cupy_losses.interop.runner import Runner
 from ..backends import TORCH_CPU, TORCH_CUDA, needs_gpu
 from ..layouts import offset, sliced, transposed
 from ..reference import assert_close
-from .table import every_labelled_sample, every_op, every_sample
+from .table import KINDS, SUBJECTS, every_kind_of_op, every_labelled_sample, every_op, every_sample
 from .test_torch_programs import raises_from_backward, run_and_check
 
 
@@ -32,8 +35,16 @@ def as_function(subject, **more):
 
 
 @every_sample
-def test_fullgraph(torch_backend, subject, monkeypatch):
-    """Backward also finds its gradients written wherever it does in eager mode."""
+def test_fullgraph(torch_backend, subject):
+    function = torch.compile(as_function(subject), fullgraph=True, backend="aot_eager")
+    for _ in range(2):
+        run_and_check(torch_backend, subject, function)
+
+
+@every_sample
+def test_dynamic_shapes_compile_once_and_read_as_eager_calls_do(
+    torch_backend, subject, monkeypatch
+):
     found, take = [], Runner._take_gradients
 
     def spy(self, inputs, wanted, pending, capturing):
@@ -42,31 +53,25 @@ def test_fullgraph(torch_backend, subject, monkeypatch):
 
     monkeypatch.setattr(Runner, "_take_gradients", spy)
     monkeypatch.setattr(Guess, "next", lambda _: 1.0)
-    function = torch.compile(as_function(subject), fullgraph=True)
-    for each in (function, function, subject):
-        run_and_check(torch_backend, subject, each)
-    assert len(set(found)) <= 1
-
-
-@every_sample
-def test_dynamic_shapes_compile_once(torch_backend, subject):
-    counter = CompileCounterWithBackend("inductor")
+    counter = CompileCounterWithBackend("inductor" if subject in KINDS else "aot_eager")
     function = torch.compile(as_function(subject), fullgraph=True, dynamic=True, backend=counter)
     compilations = set()
     for batch in (13, 17, 70):
         run_and_check(torch_backend, subject, function, subject.args(batch))
         compilations.add(counter.frame_count)
     assert len(compilations) == 1
+    run_and_check(torch_backend, subject, subject)
+    assert len(set(found)) <= 1
 
 
-@every_sample
+@every_kind_of_op
 def test_layouts(torch_backend, subject):
     function = torch.compile(as_function(subject), fullgraph=True, backend="aot_eager")
     for layout in (transposed, sliced, offset):
         run_and_check(torch_backend, subject, function, [layout(arg) for arg in subject.args()])
 
 
-@every_op
+@every_kind_of_op
 def test_module_among_other_work(torch_backend, subject):
     module = subject.entry.module().to(torch_backend.device)
     args = subject.module_args(dtype=torch.bfloat16)
@@ -86,7 +91,7 @@ def test_module_among_other_work(torch_backend, subject):
         assert_close(actual, expected)
 
 
-@every_op
+@every_kind_of_op
 @pytest.mark.filterwarnings("error:Dynamo")
 def test_a_compiled_step_with_graph_breaks_around_the_op(torch_backend, subject):
     function = as_function(subject)
@@ -108,11 +113,44 @@ def test_a_compiled_step_with_graph_breaks_around_the_op(torch_backend, subject)
 
 
 @every_op
-def test_export(torch_backend, subject):
+def test_export_with_an_unbounded_batch(torch_backend, subject):
     module = subject.entry.module().to(torch_backend.device)
-    example, tensors = (tuple(torch_backend.arrays(*subject.module_args())) for _ in range(2))
-    exported = torch.export.export(module, example).module()
+    example, tensors = (tuple(torch_backend.arrays(*subject.module_args(batch=n))) for n in (5, 9))
+    batch, shapes = torch.export.Dim("batch"), torch.export.ShapesCollection()
+    for tensor in example[: subject.sample.batched]:
+        shapes[tensor] = {0: batch}
+    exported = torch.export.export(module, example, dynamic_shapes=shapes).module()
     assert_close(exported(*tensors), module(*tensors))
+
+
+@every_op
+def test_a_batch_whose_size_depends_on_data(torch_backend, subject):
+    function, batched = as_function(subject), subject.sample.batched
+
+    def masked(mask, *tensors):
+        return function(*(tensor[mask] for tensor in tensors[:batched]), *tensors[batched:])
+
+    def step(function, mask):
+        tensors, leaves = subject.leaves(torch_backend, args)
+        result = function(torch_backend.array(torch.tensor(mask).bool()), *tensors)
+        return result, *torch.autograd.grad(result.sum(), leaves)
+
+    args = subject.args()
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        whole = torch.compile(masked, fullgraph=True, backend="aot_eager")
+        for mask in ([1, 1, 0, 1, 0], [1, 0, 0, 0, 0]):
+            for actual, expected in zip(step(whole, mask), step(masked, mask), strict=True):
+                assert_close(actual, expected)
+
+
+def test_every_op_and_module_can_be_passed_straight_to_compile(torch_backend):
+    """Dynamo allows eight compilations of one code object."""
+    for subject in {each.entry.op: each for each in SUBJECTS}.values():
+        if not hasattr(subject.entry.op, "covers"):
+            function = torch.compile(subject.entry.op, fullgraph=True, backend="eager")
+            run_and_check(torch_backend, subject, partial(function, **subject.sample.options))
+    codes = [getattr(nn, name).forward.__code__ for name in nn.__all__]
+    assert max(Counter(map(id, codes)).values()) <= 3  # the recurrent layers'
 
 
 @every_sample
@@ -159,7 +197,7 @@ def test_eager_calls_keep_the_cheap_path(torch_backend, subject, monkeypatch):
 
 
 @needs_gpu
-@every_sample
+@every_kind_of_op
 def test_reduce_overhead(subject):
     counters = torch._dynamo.utils.counters["inductor"]
     counters.clear()
@@ -177,7 +215,7 @@ def test_reduce_overhead(subject):
             [function(*tensors).sum().backward() for _ in range(2)]
 
 
-@every_op
+@every_kind_of_op
 def test_inference(torch_backend, subject):
     args = subject.args()
     with torch.inference_mode():
@@ -185,7 +223,7 @@ def test_inference(torch_backend, subject):
     assert_close(result, subject.expected(args)[0])
 
 
-@every_op
+@every_kind_of_op
 def test_compiling_while_modules_are_being_imported(subject, monkeypatch):
     """Another thread, or a finaliser, may import at any moment. Dynamo walks each dict that traced
     code reads, and fails if that changes under it, so such code must keep out of `sys.modules`."""

@@ -1,18 +1,25 @@
 """Every op with what only a GPU has: streams, graphs, and memory that runs out."""
 
 import gc
+import time
+from contextlib import contextmanager
 
 import pytest
 import torch
 
 import cupy_losses as cl
+from cupy_losses.interop import prepare
+from cupy_losses.interop.torch_backend import TorchBackend
 
 from ..backends import CUPY, HAS_GPU, TORCH_CUDA, needs_gpu
+from ..recurrent_cases import RecurrentCase
 from ..reference import assert_close, assert_same_bits
 from .table import every_labelled_sample, every_op, every_sample
 
 if HAS_GPU:
     import cupy
+
+    from cupy_losses.interop.cupy_backend import CupyBackend
 
 pytestmark = needs_gpu
 on_gpu = pytest.mark.parametrize("gpu_backend", [CUPY, TORCH_CUDA], ids=lambda b: b.name)
@@ -65,27 +72,70 @@ def test_only_the_label_check_waits(gpu_backend, subject):
     torch.cuda.synchronize()
 
 
+class TwoGpus:
+    """Both libraries' idea of the current device, as if the real GPU, 0, had a neighbour.
+
+    Leaving a GPU for one without a context, torch only notes the wish, and leaves the driver's
+    current device as it is. That is the state of a script that never calls `set_device`.
+    """
+
+    def __init__(self, monkeypatch, driver):
+        self.driver, self.torchs_wish, self.uses = driver, 1, []
+        gpus = self
+
+        class TorchDevice:
+            def __init__(self, index):
+                self.index = index
+
+            def __enter__(self):
+                self.previous = gpus.torchs()
+                gpus.driver, gpus.torchs_wish = self.index, None
+
+            def __exit__(self, *_):
+                gpus.torchs_wish = self.previous if self.previous != gpus.driver else None
+
+        @contextmanager
+        def cupy_device():
+            previous, self.driver = self.driver, 0
+            yield
+            self.driver = previous
+
+        def watched(allocator, current):
+            def method(*args):
+                allocate = allocator(*args)
+                return lambda: (self.uses.append((current(), self.driver)), allocate())[1]
+
+            return method
+
+        fake_torch = {"device": TorchDevice, "device_count": lambda: 2}
+        for name, fake in fake_torch.items():
+            monkeypatch.setattr(torch.cuda, name, fake)
+        monkeypatch.setattr(torch._C, "_cuda_getDevice", self.torchs)
+        monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: self.driver)
+        monkeypatch.setattr(cupy.cuda.runtime, "getDeviceCount", lambda: 2)
+        monkeypatch.setattr(CUPY.kernel_device, "made_current", cupy_device)
+        for kind, current in ((TorchBackend, self.torchs), (CupyBackend, lambda: self.driver)):
+            monkeypatch.setattr(kind, "allocator", watched(kind.allocator, current))
+
+    def torchs(self):
+        return self.driver if self.torchs_wish is None else self.torchs_wish
+
+
 @on_gpu
 @every_op
-def test_inputs_on_a_device_that_is_not_current(gpu_backend, subject, monkeypatch):
-    """With one GPU, this makes the op believe that another is current."""
-    args, device = subject.args(), gpu_backend.kernel_device
-    subject.differentiate(gpu_backend, args)
-    depth, entered = [], []
-
-    class Switch:
-        def __enter__(self):
-            depth.append(1)
-            entered.append(1)
-
-        def __exit__(self, *_):
-            depth.pop()
-
-    monkeypatch.setattr(device, "current_index", lambda: 0 if depth else 1)
-    monkeypatch.setattr(device, "made_current", Switch)
-    subject.check(args, *subject.differentiate(gpu_backend, args))
-    assert len(entered) >= 2  # in forward and in backward
-    assert not depth
+@pytest.mark.parametrize("driver", [0, 1], ids=["the driver is there", "neither is"])
+def test_inputs_on_a_device_that_is_not_current(gpu_backend, subject, driver, monkeypatch, request):
+    args = subject.args()
+    *arrays, up = gpu_backend.arrays(*args, upstream := subject.upstream(args))
+    differentiate(gpu_backend, subject, arrays, up)
+    prepare._runner.cache_clear()
+    request.addfinalizer(prepare._runner.cache_clear)
+    with monkeypatch.context() as patch:
+        gpus = TwoGpus(patch, driver)
+        result, gradients = differentiate(gpu_backend, subject, arrays, up)
+        assert set(gpus.uses) == {(0, 0)}
+        assert gpus.torchs() == 1
+    subject.check(args, gpu_backend.tensor(result), map(gpu_backend.tensor, gradients), upstream)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -189,6 +239,50 @@ def test_value_and_grad_in_a_cupy_graph(subject):
             assert not gradients[0].any()
             with pytest.raises(IndexError, match="is 1000000"):
                 cl.raise_pending_errors()
+
+
+def overwritten_by_a_graph(call):
+    """Whether a replay touches arrays made after the capture, which has kept nothing. Also checks
+    that the memory comes back with the graph's end."""
+    pool = cupy.cuda.MemoryPool()
+    call()  # warms up
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream, cupy.cuda.using_allocator(pool.malloc):
+        stream.begin_capture()
+        call()
+        graph = stream.end_capture()
+        bystanders = [cupy.full(512, 7, "uint8") for _ in range(pool.free_bytes() // 512)]
+        graph.launch()
+        stream.synchronize()
+        is_overwritten = any((array.get() != 7).any() for array in bystanders)
+        del bystanders
+        assert pool.used_bytes()
+        del graph
+        for _ in range(500):  # the driver and a thread of ours take a moment
+            if not pool.used_bytes():
+                return is_overwritten
+            stream.synchronize()
+            time.sleep(0.01)
+    pytest.fail("the graph's memory outlives it")
+
+
+@every_sample
+def test_a_cupy_graph_owns_its_memory(subject):
+    if subject.entry.op is cl.linear:
+        pytest.skip("CuPy's products cannot be captured")
+    arrays = CUPY.arrays(*subject.args(batch=64))
+    if subject.entry.op.__name__ in ("lstm", "gru", "rnn"):  # whose wrappers here use CuPy
+        case = RecurrentCase(
+            {"rnn": "tanh"}.get(name := subject.entry.op.__name__, name), options={"num_layers": 2}
+        )
+        (input, params, _), _ = case.arguments()
+        arrays = CUPY.array(input), {key: CUPY.array(value) for key, value in params.items()}
+        assert not overwritten_by_a_graph(
+            lambda: cl.vjp(subject.entry.op.covers, *arrays)[1]((1, None))
+        )
+        return
+    options = subject.sample.options
+    assert not overwritten_by_a_graph(lambda: cl.vjp(subject.entry.op, *arrays, **options)[1](2))
 
 
 @every_labelled_sample

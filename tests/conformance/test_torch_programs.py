@@ -129,7 +129,7 @@ def test_autocast_reads_half_inputs_as_they_are(torch_backend, subject, dtype):
             result = subject(*tensors)
         saved.extend(t for t in result.grad_fn.saved_tensors if t is not None)
         assert any(t.data_ptr() == tensors[0].data_ptr() for t in saved)
-        return result
+        return result.to(subject.result_dtype(args))
 
     run_and_check(torch_backend, subject, function, args)
 
