@@ -196,11 +196,15 @@ def _raise_together(
 ) -> None:
     if chosen := _take_errors(is_chosen):
         first = first if first in chosen else chosen[0]
-        raised = IndexError(first.message + remark)
-        for other in chosen:
-            if other is not first:
-                raised.add_note(f"Another call: {other.message}")
-        raise raised
+        raise _exception(first.message + remark, [each for each in chosen if each is not first])
+
+
+def _exception(message: str, others: list[Error]) -> IndexError:
+    """In a variable where it is raised, it would keep the caller's frames and tensors alive."""
+    exception = IndexError(message)
+    for other in others:
+        exception.add_note(f"Another call: {other.message}")
+    return exception
 
 
 def raise_pending_errors() -> None:

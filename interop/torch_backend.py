@@ -17,7 +17,7 @@ from .dynamo import call_hidden, hide
 from .op import Array
 from .spec import Spec
 
-OLDEST_TORCH = "2.9"
+OLDEST_TORCH = "2.10"
 if torch.__version__ < OLDEST_TORCH:
     raise ImportError(
         f"cupy-losses needs torch {OLDEST_TORCH} or later, but has {torch.__version__}"

@@ -60,7 +60,7 @@ def test_a_card_that_is_too_old_gets_one_sentence():
 def test_a_torch_that_is_too_old_gets_one_sentence():
     script = """
 import torch, cupy_losses as cl
-torch.__version__ = torch.torch_version.TorchVersion("2.8.0")
+torch.__version__ = torch.torch_version.TorchVersion("2.9.1")
 del torch._C._autograd._top_saved_tensors_default_hooks
 for attempt in ("cl.mse_loss(torch.ones(1), torch.ones(1))", "import cupy_losses.nn"):
     try:
@@ -71,7 +71,7 @@ for attempt in ("cl.mse_loss(torch.ones(1), torch.ones(1))", "import cupy_losses
     lines = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
     assert (
         lines.splitlines()
-        == [f"cupy-losses needs torch {OLDEST_TORCH} or later, but has 2.8.0"] * 2
+        == [f"cupy-losses needs torch {OLDEST_TORCH} or later, but has 2.9.1"] * 2
     )
     assert f'"torch>={OLDEST_TORCH}"' in (ROOT / "pyproject.toml").read_text()
 
