@@ -99,7 +99,7 @@ class Post:
     def for_graphs(self, owner: Thread | None) -> Ticket:
         if owner not in self._of_graphs:
             self._of_graphs[owner] = ticket = self.take()
-            ticket.owner, ticket.is_for_graphs = owner, True
+            ticket.owner, ticket.is_for_graphs, ticket.waits = owner, True, False
             open_tickets[ticket] = True
         return self._of_graphs[owner]
 

@@ -32,6 +32,9 @@ struct alignas(16) Totals { Acc max, rest, picked, mass; };  // picked: z of the
 
 #ifndef OWN_MATH
 struct Extra { i64 unused; };
+constexpr bool kReadsEachUpstream = true;
+#else
+constexpr bool kReadsEachUpstream = false;
 #endif
 
 // This process's place among those that split the classes.
@@ -188,7 +191,7 @@ struct Position {
       : index(index), label(given.label), scale(given.upstream * header.inverse) {
     if (kSharded && kept()) label = label_in_shard(a, label);
     if (header.spoiled != 0) label = kBad;
-    if (!exists || given.upstream == 0) label = kIgnored;  // a loss that is dropped may be NaN
+    if (!exists || (kReadsEachUpstream && given.upstream == 0)) label = kIgnored;  // a loss that is dropped may be NaN
     weight = !kWeighted ? 1 : kept() ? class_weight(a, label) : 0;
     if (kSelects && a.more) scale *= static_cast<const Acc*>(a.more)[index];
   }

@@ -86,9 +86,16 @@ template <int N> DEVICE Acc process_run(const Args& a, Constants constants, cons
     for (int i = 0; i < N; ++i) {
       runs.get(i, constants.values);
       const real loss = loss_of(Duals(constants.values, k).of);
-      losses[i] = loss.value, slopes[i] = chain(loss.change, upstream.word[i]);  // a dropped loss may be NaN
+      losses[i] = loss.value, slopes[i] = upstream.word[i] * loss.change;
     }
-    if (gradient_of<k>(a)) Pack<typename Variable<k>::GradType, N>::round(slopes).store(gradient_of<k>(a) + first);
+    if (!gradient_of<k>(a)) return;
+    Pack<typename Variable<k>::GradType, N>::round(slopes).store(gradient_of<k>(a) + first);
+    if (a.reduced) return;
+    // A dropped loss may be NaN. Mending that afterwards costs a reduced loss no instruction.
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (upstream.word[i] == 0 && slopes[i] != 0) put(gradient_of<k>(a) + first + i, Acc(0));
+    }
   });
 
   if (!a.upstream && !a.reduced) Pack<Acc, N>::round(losses).store(static_cast<Acc*>(a.losses) + first);

@@ -205,6 +205,13 @@ def test_mailboxes_are_used_again(backend):
     assert len(addresses) <= len(post.free) + len(mailbox.open_tickets) < 1500
 
 
+def test_a_captured_call_never_waits_in_a_mailbox_that_did(backend):
+    call(backend, GOOD, check="now")
+    post = mailbox.post_of(backend.kernel_device)
+    assert post.free[-1].waits
+    assert not post.for_graphs(threading.Thread()).waits
+
+
 # Deferred
 
 

@@ -61,7 +61,8 @@ def test_inputs_made_on_a_busy_side_stream(gpu_backend, subject):
 def test_only_the_label_check_waits(gpu_backend, subject):
     args = subject.args()
     *arrays, up = gpu_backend.arrays(*args, subject.upstream(args))
-    options = {} if subject.sample.labels is None else {"check": "deferred"}
+    has_check = subject.sample.labels is not None or subject.entry.op is cl.focal_loss
+    options = {"check": "deferred"} if has_check else {}
     for _ in range(2):
         differentiate(gpu_backend, subject, arrays, up, **options)
     torch.cuda._sleep(10 * BUSY_CYCLES)
