@@ -97,7 +97,7 @@ def training_step(problem: Problem, loss_of: Loss, optimizer: torch.optim.Optimi
     return step
 
 
-def prepare(name: str, mode: str, seconds: float) -> Callable[[], str]:
+def prepare(name: str, mode: str, seconds: float, rounds: int) -> Callable[[], str]:
     """Compiles, and returns the function that measures."""
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -112,7 +112,7 @@ def prepare(name: str, mode: str, seconds: float) -> Callable[[], str]:
     timing.free_memory()
 
     def measure() -> str:
-        theirs, ours = rounds_of(steps, seconds, least_calls=10, rounds=11)[1]
+        theirs, ours = rounds_of(steps, seconds, least_calls=10, rounds=rounds)[1]
         ratios = sorted(mine / its for mine, its in zip(ours, theirs, strict=True))
         times = (f"{1e6 * statistics.median(each):.0f}" for each in (theirs, ours))
         spread = f"{ratios[len(ratios) // 4]:.3f} to {ratios[-1 - len(ratios) // 4]:.3f}"
@@ -131,12 +131,13 @@ def main() -> None:
     option("pattern", nargs="?", type=re.compile, default="", help="selects models by name")
     modes = ["eager", "default", "reduce-overhead"]
     option("--modes", nargs="+", choices=modes, default=modes[:2], help="eager, or torch.compile's")
-    option("--seconds", type=float, default=2, help="for each loss")
+    option("--seconds", type=float, default=1.5, help="for each loss")
+    option("--rounds", type=int, default=11, help="in which the losses take turns")
     option("--jobs", type=int, default=2, help="that compile at once, each with up to 16 GB")
     options = parser.parse_args()
     names = [name for name in PROBLEMS if options.pattern.search(name)]
-    if not names or options.jobs < 1:
-        parser.error(f"jobs must be positive, and the pattern must match one of {list(PROBLEMS)}")
+    if not names or min(options.jobs, options.rounds) < 1:
+        parser.error(f"jobs and rounds must be positive, and pattern match one of {list(PROBLEMS)}")
     if not torch.cuda.is_available():
         parser.error("the benchmarks need a GPU and a CUDA build of torch")
 
@@ -144,7 +145,11 @@ def main() -> None:
     print(f"An empty autograd Function takes {timing.empty_step():.0f}.\n")
     print("| model | mode | torch's loss | ours | ratio | its middle half |")
     print("|---|---|--:|--:|--:|--:|", flush=True)
-    tasks = [partial(prepare, n, mode, options.seconds) for n in names for mode in options.modes]
+    tasks = [
+        partial(prepare, n, mode, options.seconds, options.rounds)
+        for n in names
+        for mode in options.modes
+    ]
     timing.prepare_together(tasks, options.jobs)
 
 

@@ -84,6 +84,10 @@ def optimised(monkeypatch):
     monkeypatch.setenv("CUPY_LOSSES_CXXFLAGS", "-O2")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would walk all of torch and all the tests
+
+
 def _poisoning(allocator):
     def poisoned(self, spec, place):
         allocate = allocator(self, spec, place)

@@ -11,6 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import cupy_losses as cl
 
 from . import reference
+from .backends import uses_inductor
 from .reference import assert_close
 
 
@@ -19,6 +20,7 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
+@uses_inductor
 def test_an_ignored_row(torch_backend):
     logits, labels = torch_backend.arrays(torch.zeros(2, 3), torch.tensor([0, -100]))
     loss = torch.compile(cl.cross_entropy, fullgraph=True)(logits.requires_grad_(), labels)
@@ -29,6 +31,7 @@ def test_an_ignored_row(torch_backend):
 
 
 @pytest.mark.parametrize("kind", [int, float, torch.tensor])
+@uses_inductor
 def test_a_changing_normalizer_does_not_keep_recompiling(torch_backend, kind):
     counter = CompileCounterWithBackend("inductor")
     function = torch.compile(cl.cross_entropy, fullgraph=True, backend=counter)

@@ -10,7 +10,7 @@ from torch import tensor
 import cupy_losses as cl
 from cupy_losses.kernels_cu.signature import read_signature
 
-from .backends import BACKENDS
+from .backends import BACKENDS, uses_inductor
 from .reference import FLOATS, assert_close
 from .test_transforms import Foreign
 
@@ -288,6 +288,7 @@ def test_autograd_learns_of_a_write(torch_backend):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@uses_inductor
 def test_under_torch_compile(torch_backend, dynamic):
     torch.compiler.reset()
 

@@ -13,6 +13,7 @@ from cupy_losses.interop.runner import Runner
 from cupy_losses.kernels_cu.device import Kernel
 
 from . import reference
+from .backends import uses_inductor
 from .reference import assert_close, assert_same_bits
 
 
@@ -95,6 +96,7 @@ def test_compiled_code_guesses_too_but_not_in_a_checkpoint(torch_backend, guesse
     assert guesses_of(checkpointed(compiled(halved))) == {None}
 
 
+@uses_inductor
 def test_a_compiled_forward_frees_its_gradient_with_its_graph(torch_backend, guesses, monkeypatch):
     written, allocate = [], Runner._allocate_gradients
 

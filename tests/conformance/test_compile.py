@@ -17,7 +17,7 @@ from cupy_losses.interop import compiled
 from cupy_losses.interop.guess import Guess
 from cupy_losses.interop.runner import Runner
 
-from ..backends import TORCH_CPU, TORCH_CUDA, needs_gpu
+from ..backends import TORCH_CPU, TORCH_CUDA, needs_gpu, uses_inductor
 from ..layouts import offset, sliced, transposed
 from ..reference import assert_close
 from .table import KINDS, SUBJECTS, every_kind_of_op, every_labelled_sample, every_op, every_sample
@@ -42,6 +42,7 @@ def test_fullgraph(torch_backend, subject):
 
 
 @every_sample
+@uses_inductor
 def test_dynamic_shapes_compile_once_and_read_as_eager_calls_do(
     torch_backend, subject, monkeypatch
 ):
@@ -72,6 +73,7 @@ def test_layouts(torch_backend, subject):
 
 
 @every_kind_of_op
+@uses_inductor
 def test_module_among_other_work(torch_backend, subject):
     module = subject.entry.module().to(torch_backend.device)
     args = subject.module_args(dtype=torch.bfloat16)
@@ -216,6 +218,7 @@ def test_reduce_overhead(subject):
 
 
 @every_kind_of_op
+@uses_inductor
 def test_inference(torch_backend, subject):
     args = subject.args()
     with torch.inference_mode():

@@ -201,7 +201,7 @@ def test_each_thread_gets_its_own_errors(backend, subject):
 
 
 @every_op
-def test_changing_shapes_leak_nothing(backend, subject, monkeypatch, request):
+def test_changing_shapes_leak_nothing(backend, subject, monkeypatch):
     """More shapes than the cache of plans holds, so that it is full before the measurement."""
     monkeypatch.setattr(prepare, "_runner", lru_cache(8)(prepare._runner.__wrapped__))
     shapes, steps = 12, 60
@@ -216,8 +216,8 @@ def test_changing_shapes_leak_nothing(backend, subject, monkeypatch, request):
         sys._clear_type_cache()  # which holds on to the names of attributes
         return backend.device_bytes(), sys.getallocatedblocks()
 
+    gc.collect()
     gc.freeze()  # or each collection would walk all that earlier tests have loaded
-    request.addfinalizer(gc.unfreeze)
     # A leak grows in every round. Whatever earlier tests left behind moves the figures only once.
     rounds = [run(shapes), *(run(steps) for _ in range(3))]
     device, blocks = (min(b - a for a, b in pairwise(each)) for each in zip(*rounds, strict=True))
