@@ -13,6 +13,7 @@ from cupy_losses.interop.spec import dense
 
 from . import language_reference as language
 from . import reference
+from .backends import uses_inductor
 from .layouts import contiguous, transposed
 from .reference import assert_close, assert_same_bits, check_op
 
@@ -166,6 +167,7 @@ def test_ignored_rows_cost_no_matrix_work(backend, reduction, multiplications):
 
 @pytest.mark.parametrize(("reduction", "products"), [("mean", 2), ("none", 3)])
 @pytest.mark.parametrize("compiled", [False, True])
+@uses_inductor
 def test_a_frozen_weight_skips_its_product(
     torch_backend, compiled, reduction, products, multiplications
 ):
