@@ -149,12 +149,9 @@ class _Eager(torch.autograd.Function):
 
         pending.clear()
         template = _Template(runner.op, addresses, runner.options, runner.overwrites)
-        gradients = _Gradient.apply if is_recorded else _Gradient.forward
-
-        def pull_back(*upstreams: Array) -> Any:
-            return gradients(template, wanted, len(upstreams), state, *upstreams, *tensors)
-
-        return None, *_for_each_of_a_batch(pull_back, upstreams)
+        method = _Gradient.apply if is_recorded else _Gradient.forward
+        pull_back = partial(method, template, wanted, len(upstreams), state)
+        return None, *_for_each_of_a_batch(pull_back, upstreams, tensors)
 
 
 # Function.apply only adds checks for torch.func, which `apply` above has made.
@@ -165,12 +162,14 @@ hide(apply)
 hide(_Eager.backward)
 
 
-def _for_each_of_a_batch(pull_back: Callable[..., Any], upstreams: Sequence[Array]) -> Any:
+def _for_each_of_a_batch(
+    pull_back: Callable[..., Any], upstreams: Sequence[Array], inputs: Sequence[Array]
+) -> Any:
     """`is_grads_batched` and vectorized Jacobians hide a batch in each upstream gradient, with
     torch's older vmap."""
     batched = [each for each in upstreams if each is not None and _is_batched(each)]
     if not batched:
-        return pull_back(*upstreams)
+        return pull_back(*upstreams, *inputs)
     # At a level that a tensor does not have, its batch is of the size asked for.
     sizes = ((n, len(torch._remove_batch_dim(batched[0], n, 0, 0))) for n in range(1, 64))
     level, size = next((level, size) for level, size in sizes if size)
@@ -178,7 +177,7 @@ def _for_each_of_a_batch(pull_back: Callable[..., Any], upstreams: Sequence[Arra
         [None] * size if u is None else torch._remove_batch_dim(u, level, size, 0)
         for u in upstreams
     ]
-    samples = [_for_each_of_a_batch(pull_back, each) for each in zip(*batches, strict=True)]
+    samples = [_for_each_of_a_batch(pull_back, each, inputs) for each in zip(*batches, strict=True)]
     return [
         None if each[0] is None else torch._add_batch_dim(torch.stack(each), 0, level)
         for each in zip(*samples, strict=True)

@@ -27,6 +27,7 @@ def compile_cubin(path, source, architecture):
     """The cubin and the log, with the register report, under the options that CuPy would pass."""
     nvrtc, program = _library(path), ctypes.c_void_p()
     flags = [*NVRTC_OPTIONS, "-ftz=true", f"-arch=sm_{architecture}", "--ptxas-options=-v"]
+    flags += ["-Wno-deprecated-gpu-targets"] * (architecture < 75)
     assert not nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), None, 0, None, None)
     options = (ctypes.c_char_p * len(flags))(*map(str.encode, flags))
     failed = nvrtc.nvrtcCompileProgram(program, len(flags), options)

@@ -21,7 +21,8 @@ class OfFunction(torch.nn.Module):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        cls.forward = with_own_code(cls.forward, "forward")  # type: ignore[method-assign]
+        if cls.__module__.startswith("cupy_losses."):
+            cls.forward = with_own_code(cls.forward, "forward")  # type: ignore[method-assign]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
