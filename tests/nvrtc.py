@@ -1,6 +1,7 @@
 """NVRTC through ctypes. It needs no driver, so kernels can be compiled where they cannot run."""
 
 import ctypes
+import re
 from functools import cache
 from pathlib import Path
 
@@ -27,11 +28,11 @@ def compile_cubin(path, source, architecture):
     """The cubin and the log, with the register report, under the options that CuPy would pass."""
     nvrtc, program = _library(path), ctypes.c_void_p()
     flags = [*NVRTC_OPTIONS, "-ftz=true", f"-arch=sm_{architecture}", "--ptxas-options=-v"]
-    flags += ["-Wno-deprecated-gpu-targets"] * (architecture < 75)
     assert not nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), None, 0, None, None)
     options = (ctypes.c_char_p * len(flags))(*map(str.encode, flags))
     failed = nvrtc.nvrtcCompileProgram(program, len(flags), options)
     log = _fetch(nvrtc, program, "ProgramLog").decode()
+    log = re.sub(r"nvrtc: warning: Architectures prior to .*", "", log)  # is not about the source
     assert not failed, log
     cubin = _fetch(nvrtc, program, "CUBIN")
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
