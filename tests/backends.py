@@ -20,8 +20,6 @@ HAS_GPU = torch.cuda.is_available() and find_spec("cupy") is not None
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 # Inductor takes long to start on the CPU, so there its tests share a worker.
 uses_inductor = (lambda test: test) if HAS_GPU else pytest.mark.xdist_group("inductor")
-# For tests that need most of a large card, and so run one after another.
-LARGE = [pytest.mark.xdist_group("large"), pytest.mark.usefixtures("room")]
 if HAS_GPU:
     import cupy
 

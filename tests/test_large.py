@@ -10,10 +10,10 @@ import cupy_losses as cl
 from . import language_reference as language
 from . import reference
 from . import segmentation_reference as segmentation
-from .backends import LARGE, needs_gpu
+from .backends import needs_gpu
 from .reference import assert_close, assert_same_bits
 
-pytestmark = [needs_gpu, *LARGE]
+pytestmark = [needs_gpu, pytest.mark.xdist_group("large"), pytest.mark.usefixtures("room")]
 
 
 @pytest.mark.parametrize(

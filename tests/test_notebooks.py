@@ -6,7 +6,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from .backends import HAS_GPU, LARGE
+from .backends import HAS_GPU
 
 FOLDER = Path(__file__).parent.parent / "notebooks"
 SAYS = {
@@ -24,13 +24,20 @@ def outputs_of(notebook):
 
 
 def case(path):
-    is_large = HAS_GPU and path.stem == "6_speed"
-    return pytest.param(path, id=path.stem, marks=LARGE if is_large else ())
+    marks = [pytest.mark.xdist_group("large")] if is_large(path) else []
+    return pytest.param(path, id=path.stem, marks=marks)
+
+
+def is_large(path):
+    return HAS_GPU and path.stem == "6_speed"
 
 
 @pytest.mark.parametrize("path", [case(path) for path in sorted(FOLDER.glob("*.ipynb"))])
-@pytest.mark.usefixtures("optimised")
-def test_notebook(path):
+def test_notebook(path, request):
+    if is_large(path):
+        request.getfixturevalue("room")
+    if path.stem == "5_answer_selection":
+        request.getfixturevalue("optimised")
     notebook = nbformat.read(path, 4)
     assert notebook.cells[0].source.partition("\n")[0].endswith("?")
     committed = outputs_of(notebook)

@@ -102,7 +102,8 @@ def _load(header: str, source: str, kernels: tuple[str, ...]) -> ctypes.CDLL:
     _runtime()
     exports = [f"CUPY_LOSSES_EXPORT(simulate_{n}, {kernel})" for n, kernel in enumerate(kernels)]
     whole = "\n".join([inline_includes(f'#include "{header}"'), source, *exports])
-    return ctypes.CDLL(_build(whole, *_precompiled()))
+    # The runtime has loaded the C and C++ libraries, so the linker need not read them.
+    return ctypes.CDLL(_build(whole, *_precompiled(), "-nodefaultlibs"))
 
 
 def entry_point(source: str, name: str, is_users: bool) -> Any:

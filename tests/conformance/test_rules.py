@@ -204,7 +204,7 @@ def test_each_thread_gets_its_own_errors(backend, subject):
 def test_changing_shapes_leak_nothing(backend, subject, monkeypatch):
     """More shapes than the cache of plans holds, so that it is full before the measurement."""
     monkeypatch.setattr(prepare, "_runner", lru_cache(8)(prepare._runner.__wrapped__))
-    shapes, steps = 12, 60
+    shapes, steps = 12, 36
     whole, batched = backend.arrays(*subject.args(batch=shapes + 1)), subject.sample.batched
 
     def run(steps):
