@@ -45,11 +45,6 @@ struct Class {
   DEVICE Focus focus(const Totals& totals) const { return Focus(logit - totals.max, totals.rest); }
 };
 
-template <class S> DEVICE void merge_over_lanes(const Args& a, S& sums, int lanes) {
-#pragma unroll
-  for (int apart = lanes / 2; apart > 0; apart /= 2) sums.merge(a, lane_exchange(sums, apart));
-}
-
 struct Stats {
   Acc max;  // never -inf
   Parts sum;
@@ -60,7 +55,9 @@ struct Stats {
     if (top > max) sum = {0, (sum.others + sum.top) * exponential(max - top)}, max = top;
   }
   DEVICE void merge(const Args&, Stats other) { raise_max(other.max), other.raise_max(max), sum.add(other.sum); }
-  template <int kLanes> DEVICE void merge_lanes(const Args& a) { merge_over_lanes(a, *this, kLanes); }
+  template <int kLanes> DEVICE void merge_lanes(const Args& a) {
+    *this = lanes_reduce<kLanes>(*this, [&](Stats x, const Stats& y) { return x.merge(a, y), x; });
+  }
 
   // A row that is all -inf, or has +inf, gives NaN.
   DEVICE Totals finish(const Args&, const Position&, bool, double&) const {
@@ -95,7 +92,9 @@ struct Terms {
     }
   }
   DEVICE void merge(const Args&, const Terms& other) { loss += other.loss, pull.add(other.pull); }
-  template <int kLanes> DEVICE void merge_lanes(const Args& a) { merge_over_lanes(a, *this, kLanes); }
+  template <int kLanes> DEVICE void merge_lanes(const Args& a) {
+    *this = lanes_reduce<kLanes>(*this, [&](Terms x, const Terms& y) { return x.merge(a, y), x; });
+  }
 
   DEVICE void finish(const Args& a, const Position& at, Totals& totals, bool writer, double& loss_sum) const {
     totals.pull = pull;
