@@ -57,9 +57,10 @@ def as_mathematics(text: str, label: str, names: Collection[str]) -> str:
 
     brackets = [_Bracket("block", is_returned="return" not in words)]
     parts: list[str] = []
-    done, statement = 0, _statement(words, 0)
+    padded, ended = ("", "", *words, ""), (*words, ";")
+    done, needs_integers = 0, _needs_integers(ended, 0)
     for i, (match, word) in enumerate(zip(code, words, strict=True)):
-        before, after = ("", "", *words)[i : i + 2], (*words, "")[i + 1]
+        before, after = padded[i : i + 2], padded[i + 3]
         if problem := _problem(brackets[-1], before, word, after):
             raise refuse(match, problem)
         _follow(brackets, before[1], word)
@@ -67,16 +68,17 @@ def as_mathematics(text: str, label: str, names: Collection[str]) -> str:
         if word == "/" and not keeps_integers:
             word = "* _as_real() /"
         elif match.lastgroup == "number":
-            word = _number(word, keeps_integers or bool(statement & _NEEDS_INTEGERS))
+            word = _number(word, keeps_integers or needs_integers)
         elif word == ";":
-            statement = _statement(words, i + 1)
+            needs_integers = _needs_integers(ended, i + 1)
         parts += text[done : match.start()], word
         done = match.end()
     return "".join(parts) + text[done:]
 
 
-def _statement(words: list[str], start: int) -> set[str]:
-    return set(words[start : (*words, ";").index(";", start)])
+def _needs_integers(words: tuple[str, ...], start: int) -> bool:
+    """Of the statement from `start` to the next semicolon."""
+    return not _NEEDS_INTEGERS.isdisjoint(words[start : words.index(";", start)])
 
 
 def _is_floor_division(before: re.Match[str], comment: str, names: Collection[str]) -> bool:
