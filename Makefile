@@ -11,6 +11,8 @@ CUPY := $(if $(DRIVER),$(if $(filter 12,$(DRIVER))$(OLD_CARDS),cuda12,cuda13))
 # The last torch on PyPI for CUDA 12 is 2.10, which runs on compute capability 7.0 to 12.0.
 TORCH := torch==$(if $(filter cuda12,$(CUPY)),2.10.0,2.13.0)
 
+CUDA_SOURCES := $(wildcard $(addprefix kernels_cu/*/*.,cu cuh cpp h))
+
 .PHONY: demo notebooks test lint sanitize sanitize-gpu
 
 demo: $(VENV)/has-package
@@ -26,6 +28,7 @@ lint: $(VENV)/has-tools
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
+	$(VENV)/bin/clang-format --dry-run --Werror $(CUDA_SOURCES)
 
 # Every schedule in the simulator, under AddressSanitizer and UBSan. Needs g++.
 sanitize: $(VENV)/has-tools
@@ -33,7 +36,7 @@ sanitize: $(VENV)/has-tools
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 \
 	$(RUN) pytest --numprocesses auto --maxprocesses 8 --capture sys -k "numpy or sanitizer" \
-		tests/test_schedules.py tests/test_sanitizers.py
+		tests/engine/test_schedules.py tests/kernels_cu/test_sanitizers.py
 
 # Every schedule on the GPU. Needs compute-sanitizer, from the CUDA toolkit. It leaves out cuBLAS's
 # nvjet kernels, in which racecheck reports hazards of their own.
@@ -41,7 +44,7 @@ sanitize-gpu: $(VENV)/has-tools
 	for tool in memcheck racecheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 		--report-api-errors no --kernel-name-exclude kns=nvjet \
-		$(RUN) pytest -k torch_cuda tests/test_schedules.py || exit; \
+		$(RUN) pytest -k torch_cuda tests/engine/test_schedules.py || exit; \
 	done
 
 $(VENV)/has-package: pyproject.toml

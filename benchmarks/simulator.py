@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 import cupy_losses as cl
-from cupy_losses.diagnostics import compare
+from cupy_losses.custom.diagnostics import compare
 
 from .workload import FP32, Function, label
 

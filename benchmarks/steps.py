@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import cupy_losses as cl
-from cupy_losses.diagnostics import rounds_of
+from cupy_losses.custom.diagnostics import rounds_of
 
 from . import timing
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from cupy_losses.diagnostics import compare
+from cupy_losses.custom.diagnostics import compare
 
 Step = Callable[[], object]
 Result = TypeVar("Result")

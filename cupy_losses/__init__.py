@@ -3,52 +3,55 @@
 Importing this package imports neither torch nor CuPy. The torch modules are in `cupy_losses.nn`.
 """
 
-from .classification import cross_entropy
-from .contrast import global_contrast
-from .contrastive import info_nce_loss
-from .custom import define_op
-from .diagnostics import benchmark, device_limits
-from .dice import dice_cross_entropy, dice_loss
-from .distillation import jsd_with_logits, kl_div_with_logits
-from .elementwise import (
+from . import _stored
+from .custom.diagnostics import Timing, benchmark, device_limits
+from .custom.formulas import pointwise_loss, rowwise_loss
+from .custom.gradient_check import GradientError, check_gradients
+from .custom.kernel import Kernel
+from .custom.two_kernels import define_op
+from .interop.mailbox import raise_pending_errors
+from .interop.transforms import value_and_grad, vjp
+from .kernels_cu.runtime.limits import DeviceLimits, LaunchConfigError
+from .kernels_cu.runtime.sources import CompileError
+from .ops.classification import cross_entropy
+from .ops.elementwise import (
     binary_cross_entropy_with_logits,
     huber_loss,
     l1_loss,
     mse_loss,
     smooth_l1_loss,
 )
-from .focal import focal_loss, sigmoid_focal_loss
-from .formulas import pointwise_loss, rowwise_loss
-from .gradient_check import GradientError, check_gradients
-from .hard_mining import ohem_cross_entropy
-from .interop.mailbox import raise_pending_errors
-from .interop.transforms import value_and_grad, vjp
-from .kernel import Kernel
-from .kernels_cu.limits import LaunchConfigError
-from .kernels_cu.sources import CompileError
-from .layers import linear
-from .metrics import RankingMetrics, ranking_metrics
-from .output_layer import linear_cross_entropy
-from .ranking import (
+from .ops.images.global_contrast import global_contrast
+from .ops.language.distillation import jsd_with_logits, kl_div_with_logits
+from .ops.language.output_layer import linear_cross_entropy
+from .ops.language.tokens import causal_lm_loss, token_log_probs
+from .ops.language.vocab_parallel import vocab_parallel_cross_entropy
+from .ops.linear import linear
+from .ops.ranking.info_nce import info_nce_loss
+from .ops.ranking.margins import (
     cosine_embedding_loss,
     cosine_hinge_loss,
     cosine_similarity,
     margin_ranking_loss,
     triplet_margin_loss,
 )
-from .recurrent import gru, lstm, rnn
-from .tokens import causal_lm_loss, token_log_probs
-from .upsampled import upsampled_cross_entropy
-from .vocab_parallel import vocab_parallel_cross_entropy
+from .ops.ranking.metrics import RankingMetrics, ranking_metrics
+from .ops.recurrent.functions import gru, lstm, rnn
+from .ops.segmentation.dice import dice_cross_entropy, dice_loss
+from .ops.segmentation.focal import focal_loss, sigmoid_focal_loss
+from .ops.segmentation.hard_mining import ohem_cross_entropy
+from .ops.segmentation.upsampled import upsampled_cross_entropy
 
 __version__ = "0.4.0"
 
 __all__ = [
     "CompileError",
+    "DeviceLimits",
     "GradientError",
     "Kernel",
     "LaunchConfigError",
     "RankingMetrics",
+    "Timing",
     "benchmark",
     "binary_cross_entropy_with_logits",
     "causal_lm_loss",
@@ -89,3 +92,6 @@ __all__ = [
     "vjp",
     "vocab_parallel_cross_entropy",
 ]
+
+_stored.publish(__name__)
+_stored.answer_for_former_modules()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 
-from ..kernels_cu.device import Stream
+from ..kernels_cu.runtime.device import Stream
+from .context import Context
 from .mailbox import (
     LATE,
     Ticket,
@@ -19,7 +20,6 @@ from .mailbox import (
 )
 from .op import Check
 from .reports import FINISHED, STATE
-from .site import Site
 
 
 class _Collectives(threading.local):
@@ -32,10 +32,10 @@ _collectives = _Collectives()
 class Checking:
     """The two ends of a call's check. Between them the plan queues its kernels."""
 
-    def __init__(self, site: Site, check: Check) -> None:
-        self._site, (self._mode, self._is_collective) = site, check
-        self._post, self._query = post_of(site.device), site.device.query
-        self._is_in_backward = site.backend.is_in_backward
+    def __init__(self, context: Context, check: Check) -> None:
+        self._context, (self._mode, self._is_collective) = context, check
+        self._post, self._query = post_of(context.device), context.device.query
+        self._is_in_backward = context.backend.is_in_backward
 
     def _owner(self) -> threading.Thread | None:
         return None if self._is_in_backward() else threading.current_thread()
@@ -65,7 +65,7 @@ class Checking:
         elif ticket.waits and not (is_recorded and self._mode == "auto" and self._is_in_backward()):
             ticket.owner = threading.current_thread()
             close(ticket)
-            raise_errors(ticket, "", self._site.device, stream)
+            raise_errors(ticket, "", self._context.device, stream)
         else:
             ticket.owner, ticket.stream = self._owner(), stream
             if self._mode == "auto":
@@ -75,19 +75,19 @@ class Checking:
         if self._is_collective and self._mode != "deferred" and not self._is_in_backward():
             previous, _collectives.last = _collectives.last, late
             if previous and settle(previous):
-                raise_errors(previous, LATE, self._site.device, stream)
-        raise_arrived(self._site, stream, ticket)
+                raise_errors(previous, LATE, self._context.device, stream)
+        raise_arrived(self._context, stream, ticket)
         return late
 
 
-def raise_arrived(site: Site, stream: Stream, own: Ticket | None = None) -> None:
+def raise_arrived(context: Context, stream: Stream, own: Ticket | None = None) -> None:
     """Raises what this thread's earlier calls have reported so far, and otherwise never waits."""
     for post in posts:
         if post.alarm[0]:
             collect()
-    if errors and not site.backend.is_in_backward():
+    if errors and not context.backend.is_in_backward():
         owners = threading.current_thread(), None
         for ticket in [error.ticket for error in errors]:
             # When a report arrives differs from process to process.
             if ticket is not own and ticket.owner in owners and not ticket.is_collective:
-                raise_errors(ticket, LATE, site.device, stream)
+                raise_errors(ticket, LATE, context.device, stream)

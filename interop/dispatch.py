@@ -11,9 +11,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from .backend import Backend, library_of
+from .arrays.backend import Backend, library_of
+from .arrays.numpy_backend import NUMPY
 from .dynamo import untraced, with_own_code
-from .numpy_backend import NUMPY
 from .op import Array, Call
 from .prepare import prepare
 
@@ -32,7 +32,7 @@ def run(call: Call) -> Array:
     if call[0].autocasts and is_autocast(call[1][0]):
         call = _autocast(call)
     if torch.compiler.is_dynamo_compiling():
-        from .compiled import apply
+        from .torch.compiled import apply
 
         return apply(call)
     return _autograd()(call)
@@ -84,8 +84,8 @@ def _evaluate(call: Call) -> Array:
 
 @functools.cache
 def _autograd() -> Callable[[Call], Array]:
-    from . import torch_backend  # noqa: F401  (first, since it refuses a torch that is too old)
-    from .autograd import apply
+    from .torch import backend as torch_backend  # noqa: F401  (first, since it refuses a torch that is too old)
+    from .torch.autograd import apply
 
     return apply
 
@@ -99,7 +99,7 @@ def backend_of(name: str, first: Array) -> Backend:
     if backend := _native_backend(first.__class__):
         return backend
     if hasattr(first, "__dlpack_device__"):
-        from . import dlpack
+        from .arrays import dlpack
 
         return dlpack.backend_for(name, first)
     raise TypeError(
@@ -112,11 +112,11 @@ def backend_of(name: str, first: Array) -> Backend:
 def _native_backend(kind: type) -> Backend | None:
     # An array of a library can exist only after the caller has imported it.
     if (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
-        from .torch_backend import TORCH
+        from .torch.backend import TORCH
 
         return TORCH
     if (cupy := sys.modules.get("cupy")) and issubclass(kind, cupy.ndarray):
-        from .cupy_backend import CUPY
+        from .arrays.cupy_backend import CUPY
 
         return CUPY
     return NUMPY if issubclass(kind, np.ndarray | np.generic) else None

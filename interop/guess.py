@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator
 from functools import cache, lru_cache
 from math import nan
 
-from ..kernels_cu.device import Device
+from ..kernels_cu.runtime.device import Device
 from .reports import words_at
 
 _SLOTS = 512

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from functools import cache
 from threading import Thread
 
-from ..kernels_cu.device import NOT_READY, Device, Stream
+from ..kernels_cu.runtime.device import NOT_READY, Device, Stream
 from ..kernels_cu.simulator import Simulator
 from .reports import FINISHED, FULL, KEPT, STATE, Mail, message_of, words_at
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from math import nan
 from typing import Any, NamedTuple, Protocol
 
-from ..kernels_cu.device import Stream
-from .backend import Array as Array
+from ..kernels_cu.runtime.device import Stream
+from .arrays.backend import Array as Array
+from .context import Context
 from .mailbox import Ticket
-from .site import Site
 from .spec import Spec
 
 Specs = tuple[Spec | None, ...]  # one for each input; None where it was left out
@@ -122,7 +122,7 @@ class Op:
     numbers: tuple[str, ...]  # inputs that may be a Python float
     check: Callable[[Options], Options]  # returns them as plain numbers, strings and None
     describe: Callable[[Specs, Options], Outputs]  # also checks shapes and types
-    plan: Callable[[Site, Specs, Options, Outputs], Plan]
+    plan: Callable[[Context, Specs, Options, Outputs], Plan]
     autocasts: tuple[str, ...] = ()  # inputs that take the type of torch's autocast, as in a matmul
     rescales: bool = False  # see rescaling.py
     identity: str = ""  # tells apart users' ops of one name

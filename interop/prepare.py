@@ -6,12 +6,12 @@ from functools import lru_cache
 from typing import Any
 
 from ..kernels_cu import simulator
-from ..kernels_cu.device import Device
-from .backend import Backend, library_of, place_name
+from ..kernels_cu.runtime.device import Device
+from .arrays.backend import Backend, library_of, place_name
+from .context import context_of
 from .op import Array, Call, Op, Options, Specs
 from .rescaling import RescalingRunner
 from .runner import Runner
-from .site import site_of
 from .spec import ITEMSIZE, NUMBER, Spec, byte_range, count, may_overlap_itself
 
 
@@ -104,6 +104,6 @@ def _runner(
                 f"{place_name(places[0])}: all arrays must be on one device"
             )
     kind = RescalingRunner if op.rescales else Runner
-    site = site_of(backend, place, simulated)
-    with site.made_current():
-        return kind(site, op, tuple(specs), options, overwrites)
+    context = context_of(backend, place, simulated)
+    with context.made_current():
+        return kind(context, op, tuple(specs), options, overwrites)

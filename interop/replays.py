@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from operator import call
 from typing import Any
 
-from ..kernels_cu.device import Recording, Replay
+from ..kernels_cu.runtime.device import Recording, Replay
 from .op import Array
 
 _MOST = 8  # sets of addresses

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from math import isnan, nan
 from typing import Any
 
+from .context import Context
 from .op import Addresses, Array, Op, Options, Specs
 from .runner import Forwarded, Gradients, Pending, Runner, Wanted, Written
-from .site import Site
 
 
 class _Lent(tuple[Gradients, Addresses, float]):
@@ -31,11 +31,13 @@ def lend(runner: Runner, wanted: Wanted, early: Sequence[Array]) -> Pending:
 
 class RescalingRunner(Runner):
     def __init__(
-        self, site: Site, op: Op, specs: Specs, options: Options, overwrites: bool
+        self, context: Context, op: Op, specs: Specs, options: Options, overwrites: bool
     ) -> None:
-        super().__init__(site, op, specs, options, overwrites)
+        super().__init__(context, op, specs, options, overwrites)
         self.guess = None
-        self._new_early: list[Any] = [spec and site.allocator(spec) for spec in self.outputs.early]
+        self._new_early: list[Any] = [
+            spec and context.allocator(spec) for spec in self.outputs.early
+        ]
 
     def forward(
         self,

@@ -12,13 +12,13 @@ from functools import lru_cache
 from math import nan
 from typing import Any
 
-from .backend import HOST, Backend, library_of, place_name
+from .arrays.backend import HOST, Backend, library_of, place_name
 from .checking import Checking, raise_arrived
+from .context import Context
 from .guess import guess_for
 from .mailbox import Ticket
 from .op import Addresses, Array, Backward, Forward, Op, Options, Specs
 from .replays import Replays, replayed
-from .site import Site
 from .spec import ITEMSIZE, NUMBER, Spec, dense, is_laid_out_like
 
 Wanted = Sequence[int]  # the inputs whose gradient is asked for
@@ -34,25 +34,25 @@ _named = tuple.__new__  # makes a NamedTuple without its constructor, which is P
 
 class Runner:
     def __init__(
-        self, site: Site, op: Op, specs: Specs, options: Options, overwrites: bool
+        self, context: Context, op: Op, specs: Specs, options: Options, overwrites: bool
     ) -> None:
-        backend, place, device = self._site = site
+        backend, place, device = self._context = context
         outputs = op.describe(specs, options)
         self._new_gradients: list[Any] = [
-            spec and site.allocator(spec) for spec in outputs.gradients
+            spec and context.allocator(spec) for spec in outputs.gradients
         ]
         if overwrites:
             outputs = outputs._replace(gradients=(specs[0], *outputs.gradients[1:]))
         self.backend, self.op, self.specs, self.options = backend, op, specs, options
         self.outputs, self.overwrites = outputs, overwrites
-        self.plan = plan = op.plan(site, specs, options, outputs)
+        self.plan = plan = op.plan(context, specs, options, outputs)
         self.arrays = [i for i, spec in enumerate(specs) if spec and spec is not NUMBER]
         self.has_numbers = NUMBER in specs
         self.several = bool(outputs.more)
         self.differentiable = frozenset(i for i, spec in enumerate(outputs.gradients) if spec)
         self._one_pass = frozenset(() if overwrites else plan.one_pass)
         self.guess = guess_for(device, (op, plan.guess_key)) if self._one_pass else None
-        self._checking = outputs.check and Checking(site, outputs.check)
+        self._checking = outputs.check and Checking(context, outputs.check)
         # Numbers tend to change from call to call, and -0.0 would pass for 0.0.
         replays = plan.only_launches and not self.has_numbers
         self._forwards = Replays() if replays else None
@@ -60,16 +60,16 @@ class Runner:
 
         self._current_place = None if place == HOST else backend.place_getter()
         self._device, self._place, self._stream = device, place, backend.stream_getter(place)
-        self._new_result = site.allocator(outputs.result)
+        self._new_result = context.allocator(outputs.result)
         self._locate: Callable[[Any], Any] = backend.address  # the result, or its upstream gradient
         if self.several:
-            allocators = list(map(site.allocator, (outputs.result, *outputs.more)))
+            allocators = list(map(context.allocator, (outputs.result, *outputs.more)))
             self._new_result = lambda: tuple([new() for new in allocators])
             self._locate = lambda each: [0 if a is None else backend.address(a) for a in each]
         # The saved state and the scratch share one allocation.
         self._scratch_offset = outputs.saved_bytes + -outputs.saved_bytes % 16
         state = Spec((max(self._scratch_offset + plan.scratch_bytes, 16),), (1,), "uint8")
-        self._new_state = site.allocator(state)
+        self._new_state = context.allocator(state)
         self._address, self._retain = backend.address, backend.retain
 
     def forward(
@@ -86,7 +86,7 @@ class Runner:
         `is_recorded` promises that any backward will settle that check.
         """
         if self._current_place and self._current_place() != self._place:
-            with self._site.made_current():
+            with self._context.made_current():
                 return self.forward(inputs, addresses, wanted, assumed, is_recorded)
         stream, checking = self._stream(), self._checking
         capturing = stream != 0 and self._device.is_capturing(stream)
@@ -114,7 +114,7 @@ class Runner:
         elif checking and ticket:
             ticket = checking.finish(ticket, stream, is_recorded)
         else:
-            raise_arrived(self._site, stream)
+            raise_arrived(self._context, stream)
         return result, state, [written if wanted else None], ticket
 
     def backward(
@@ -129,7 +129,7 @@ class Runner:
     ) -> Gradients:
         """`upstream` and `stride` are as `adopt_upstream` returns them."""
         if self._current_place and self._current_place() != self._place:
-            with self._site.made_current():
+            with self._context.made_current():
                 return self.backward(inputs, addresses, state, upstream, stride, wanted, pending)
         stream = self._stream()
         capturing = stream != 0 and self._device.is_capturing(stream)
@@ -192,7 +192,7 @@ class Runner:
     def _adopt(self, given: Array, result: Spec) -> tuple[Array, int]:
         backend = self.backend
         if not isinstance(given, backend.array_type) and isinstance(given, numbers.Real):
-            return self._site.filled(dense((), result.dtype), float(given)), 0
+            return self._context.filled(dense((), result.dtype), float(given)), 0
         (given,) = backend.adopt((given,))
         if not isinstance(given, backend.array_type):
             raise TypeError(
@@ -202,7 +202,7 @@ class Runner:
         stride = _upstream_stride(backend, backend.traits(given), result, self._place)
         if stride is not None and backend.has_memory(given):
             return given, stride
-        return self._site.filled(result, given), 1 if result.shape else 0
+        return self._context.filled(result, given), 1 if result.shape else 0
 
 
 @lru_cache(maxsize=1024)

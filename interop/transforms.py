@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from .backend import Backend
+from .arrays.backend import Backend
 from .dispatch import backend_for, binders
 from .dynamo import untraced
 from .op import Array, Call, Op

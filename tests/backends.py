@@ -13,8 +13,7 @@ import torch
 import cupy_losses as cl
 from cupy_losses.interop import prepare
 from cupy_losses.kernels_cu import simulator
-
-from .busy import busy_stream
+from tests.busy import busy_stream
 
 HAS_GPU = torch.cuda.is_available() and find_spec("cupy") is not None
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
@@ -23,7 +22,7 @@ uses_inductor = (lambda test: test) if HAS_GPU else pytest.mark.xdist_group("ind
 if HAS_GPU:
     import cupy
 
-    from cupy_losses.kernels_cu.gpu import gpu
+    from cupy_losses.kernels_cu.runtime.gpu import gpu
 
 
 WORKER_BYTES = 2**30  # of each library's pool, so that eight workers and their contexts fit 16 GB

@@ -8,7 +8,7 @@ import torch
 from cupy_losses.interop.checking import Checking
 from cupy_losses.interop.mailbox import Ticket
 from cupy_losses.interop.reports import FINISHED, KEPT, STATE
-from cupy_losses.kernels_cu.device import NOT_READY
+from cupy_losses.kernels_cu.runtime.device import NOT_READY
 from cupy_losses.kernels_cu.simulator import Simulator
 
 BUSY_CYCLES = 500_000_000  # about a quarter of a second

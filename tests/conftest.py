@@ -6,10 +6,9 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import cupy_losses as cl
-from cupy_losses.interop.numpy_backend import NumpyBackend
-from cupy_losses.interop.torch_backend import TorchBackend
-
-from .backends import BACKENDS, HAS_GPU, WORKER_BYTES, Plain, Torch, limit_gpu_memory
+from cupy_losses.interop.arrays.numpy_backend import NumpyBackend
+from cupy_losses.interop.torch.backend import TorchBackend
+from tests.backends import BACKENDS, HAS_GPU, WORKER_BYTES, Plain, Torch, limit_gpu_memory
 
 if HAS_GPU:
     import cupy
@@ -107,7 +106,7 @@ def poisoned_outputs():
     """Every output starts as NaN, so that an element which is never written fails its test."""
     classes = [NumpyBackend, TorchBackend]
     if HAS_GPU:
-        from cupy_losses.interop.cupy_backend import CupyBackend
+        from cupy_losses.interop.arrays.cupy_backend import CupyBackend
 
         classes.append(CupyBackend)
     with pytest.MonkeyPatch.context() as patch:

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 import torch
 
 import cupy_losses as cl
-
-from . import defined_ops, reference
-from . import language_reference as language
-from .layouts import contiguous, offset, sliced, stepped, transposed
-from .schedule_cases import BF16, F16, F32, F64, FEW_BLOCKS, T4, TINY
+from tests import defined_ops, reference
+from tests import language_reference as language
+from tests.layouts import contiguous, offset, sliced, stepped, transposed
+from tests.schedule_cases import BF16, F16, F32, F64, FEW_BLOCKS, T4, TINY
 
 POINTWISE = defined_ops.log_cosh, defined_ops.log_cosh_reference
 ROWWISE = defined_ops.cosine_distance, defined_ops.cosine_distance_reference

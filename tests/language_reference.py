@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from .reference import cross_entropy
+from tests.reference import cross_entropy
 
 F = torch.nn.functional
 

@@ -5,7 +5,7 @@ import re
 from functools import cache
 from pathlib import Path
 
-from cupy_losses.kernels_cu.sources import NVRTC_OPTIONS
+from cupy_losses.kernels_cu.runtime.sources import NVRTC_OPTIONS
 
 
 @cache

@@ -7,10 +7,9 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import cupy_losses as cl
-
-from .backends import Torch
-from .reference import TOLERANCE, assert_close
-from .schedule_cases import BF16, F16, F32, F64, T4, TINY
+from tests.backends import Torch
+from tests.reference import TOLERANCE, assert_close
+from tests.schedule_cases import BF16, F16, F32, F64, T4, TINY
 
 CELLS = ["lstm", "gru", "tanh", "relu"]
 

@@ -7,8 +7,7 @@ import torch
 import cupy_losses as cl
 from cupy_losses.interop.dispatch import backend_for, binders
 from cupy_losses.interop.prepare import prepare
-
-from .layouts import channels_last, contiguous, offset, sliced, stepped, transposed
+from tests.layouts import channels_last, contiguous, offset, sliced, stepped, transposed
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 

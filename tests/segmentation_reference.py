@@ -2,7 +2,7 @@
 
 import torch
 
-from .reference import cross_entropy
+from tests.reference import cross_entropy
 
 F = torch.nn.functional
 

@@ -7,9 +7,8 @@ import pytest
 import torch
 
 import cupy_losses as cl
-
-from .backends import BACKENDS, NUMPY, TORCH_CPU
-from .reference import assert_close
+from tests.backends import BACKENDS, NUMPY, TORCH_CPU
+from tests.reference import assert_close
 
 LOGITS, LABELS = torch.zeros(4, 3), torch.zeros(4, dtype=torch.long)
 

@@ -14,14 +14,13 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import cupy_losses as cl
 from cupy_losses import nn
-from cupy_losses.interop import blas
-from cupy_losses.interop.site import Site
-from cupy_losses.interop.torch_backend import OLDEST_TORCH, TorchBackend
-from cupy_losses.kernels_cu.limits import DeviceLimits, require_supported
-
-from .backends import CUPY, needs_gpu
-from .reference import assert_close
-from .test_kernel import SOURCE
+from cupy_losses.interop.arrays import blas
+from cupy_losses.interop.context import Context
+from cupy_losses.interop.torch.backend import OLDEST_TORCH, TorchBackend
+from cupy_losses.kernels_cu.runtime.limits import DeviceLimits, require_supported
+from tests.backends import CUPY, needs_gpu
+from tests.custom.test_kernel import SOURCE
+from tests.reference import assert_close
 
 ROOT = Path(__file__).parent.parent
 
@@ -89,7 +88,9 @@ def test_a_handle_goes_to_the_cublas_that_made_it(tmp_path, monkeypatch):
     for version, capability in ((98, (7, 5)), (99, (8, 0))):
         monkeypatch.setattr(torch.version, "cuda", f"{version}.1")
         limits = replace(DeviceLimits("a card"), compute_capability=capability)
-        found = blas.blas_for(Site(TorchBackend(), 0, SimpleNamespace(limits=limits)), 0, tf32=True)
+        found = blas.blas_for(
+            Context(TorchBackend(), 0, SimpleNamespace(limits=limits)), 0, tf32=True
+        )
         assert found.tf32 == (capability >= (8, 0))
         with pytest.raises(RuntimeError, match=f"status {version}"):
             blas.Product(square, square, square)(found, 0, 0, 0)

@@ -6,12 +6,11 @@ import pytest
 import torch
 
 import cupy_losses as cl
-
-from . import language_reference as language
-from . import reference
-from . import segmentation_reference as segmentation
-from .backends import needs_gpu
-from .reference import assert_close, assert_same_bits
+from tests import language_reference as language
+from tests import reference
+from tests import segmentation_reference as segmentation
+from tests.backends import needs_gpu
+from tests.reference import assert_close, assert_same_bits
 
 pytestmark = [needs_gpu, pytest.mark.xdist_group("large"), pytest.mark.usefixtures("room")]
 

@@ -6,7 +6,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from .backends import HAS_GPU
+from tests.backends import HAS_GPU
 
 FOLDER = Path(__file__).parent.parent / "notebooks"
 SAYS = {

@@ -1,7 +1,6 @@
 """The package as a program sees it: imports, the demo, the example and the docs' code."""
 
 import doctest
-import inspect
 import re
 import subprocess
 import sys
@@ -14,9 +13,8 @@ from benchmarks import chart
 from cupy_losses import nn
 from examples import question_answers
 from examples.answer_selection import Encoder
-
-from .backends import HAS_GPU, needs_gpu
-from .reference import assert_close
+from tests.backends import HAS_GPU, needs_gpu
+from tests.reference import assert_close
 
 ROOT = Path(__file__).parent.parent
 
@@ -48,7 +46,7 @@ print(float(cl.value_and_grad(cl.cross_entropy)(xp.zeros((1, 2)), xp.asarray([0]
 
 @pytest.mark.parametrize(
     ("missing", "module", "advice"),
-    [("torch", "nn", "`torch`"), ("cupy", "kernels_cu.gpu", "`cuda13`")],
+    [("torch", "nn", "`torch`"), ("cupy", "kernels_cu.runtime.gpu", "`cuda13`")],
 )
 def test_a_missing_library_names_its_extra(missing, module, advice):
     script = f"""
@@ -63,14 +61,25 @@ except ImportError as error:
 
 
 def test_imports_go_one_way():
-    for folder, forbidden in [
-        ("kernels_cu", r"torch|interop|classification"),
-        ("interop", r"classification|\.\._"),
-    ]:
-        for path in (ROOT / folder).rglob("*.py"):
-            assert not re.search(
-                rf"^\s*(from|import) .*({forbidden})", path.read_text(), re.MULTILINE
-            ), path
+    """Down these floors, and from one family of ops to no other."""
+    floors = ["kernels_cu", "interop", "engine", "custom", "ops", "nn"]
+    for floor, name in enumerate(floors):
+        for path in (ROOT / "cupy_losses" / name).rglob("*.py"):
+            *package, _ = own = path.relative_to(ROOT / "cupy_losses").with_suffix("").parts
+            for dots, module in re.findall(
+                r"^ *from (\.+)([\w.]*)", path.read_text(), re.MULTILINE
+            ):
+                target = [*package[: len(package) + 1 - len(dots)], *module.split(".")]
+                assert target[0] not in floors[floor + 1 :], (path, module)
+                assert target[:1] != ["ops"] or name != "ops" or target[1] == own[1], (path, module)
+
+
+def test_traversals_and_mathematics_know_nothing_of_each_other():
+    allowed = {"core": "core", "traversal": "core|traversal", "math": "core|math"}
+    for folder, others in allowed.items():
+        for path in (ROOT / "kernels_cu" / folder).iterdir():
+            for included in re.findall(r'#include "(\w+)/', path.read_text()):
+                assert re.fullmatch(f"simulator|{others}", included), (path, included)
 
 
 def test_demo():
@@ -158,14 +167,15 @@ def test_twin_training():
     assert "the twins agree to 1e-06" in output
 
 
-def modules_with_examples():
-    public = {sys.modules[getattr(m, name).__module__] for m in (cl, nn) for name in m.__all__}
-    return sorted((m for m in public if ">>>" in inspect.getsource(m)), key=lambda m: m.__name__)
+def with_examples():
+    public = {name: getattr(package, name) for package in (cl, nn) for name in package.__all__}
+    return [pytest.param(each, id=name) for name, each in public.items() if ">>>" in each.__doc__]
 
 
-@pytest.mark.parametrize("module", modules_with_examples(), ids=lambda module: module.__name__)
-def test_docstring_examples(module):
-    failed, attempted = doctest.testmod(module)
+@pytest.mark.parametrize("public", with_examples())
+def test_docstring_examples(public):
+    test = doctest.DocTestParser().get_doctest(public.__doc__, {}, public.__name__, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(test)
     assert attempted
     assert not failed
 

@@ -6,7 +6,10 @@ except ImportError as error:
     raise ImportError("cupy_losses.nn needs torch: install the extra `torch`") from error
 
 # The first refuses a torch that is too old, and the others define exported programs' operators.
-from ..interop import torch_backend, compiled, torch_launch  # noqa: F401  # isort: skip
+from ..interop.torch import backend as torch_backend  # noqa: F401  # isort: skip
+from ..interop.torch import compiled  # noqa: F401  # isort: skip
+from ..interop.torch import launch as torch_launch  # noqa: F401  # isort: skip
+from .._stored import publish
 from .language import JSDWithLogitsLoss, KLDivWithLogitsLoss, LinearCrossEntropyLoss
 from .layers import GlobalContrast, Linear
 from .losses import BCEWithLogitsLoss, CrossEntropyLoss, HuberLoss, L1Loss, MSELoss, SmoothL1Loss
@@ -58,3 +61,5 @@ __all__ = [
     "TripletMarginLoss",
     "UpsampledCrossEntropyLoss",
 ]
+
+publish(__name__)

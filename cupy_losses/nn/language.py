@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..distillation import jsd_with_logits, kl_div_with_logits
 from ..interop.op import Array
-from ..output_layer import linear_cross_entropy
+from ..ops.language.distillation import jsd_with_logits, kl_div_with_logits
+from ..ops.language.output_layer import linear_cross_entropy
 from ._of_function import OfFunction
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from ..contrast import global_contrast
 from ..interop.op import Array
-from ..layers import linear
+from ..ops.images.global_contrast import global_contrast
+from ..ops.linear import linear
 
 
 class Linear(torch.nn.Linear):

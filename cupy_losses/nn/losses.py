@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import torch
 
-from ..classification import cross_entropy
-from ..elementwise import (
+from ..interop.op import Array
+from ..ops.classification import cross_entropy
+from ..ops.elementwise import (
     binary_cross_entropy_with_logits,
     huber_loss,
     l1_loss,
     mse_loss,
     smooth_l1_loss,
 )
-from ..interop.op import Array
 
 
 class CrossEntropyLoss(torch.nn.Module):

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .. import metrics
-from ..contrastive import info_nce_loss
 from ..interop.op import Array
-from ..ranking import (
+from ..ops.ranking import metrics
+from ..ops.ranking.info_nce import info_nce_loss
+from ..ops.ranking.margins import (
     cosine_embedding_loss,
     cosine_hinge_loss,
     cosine_similarity,

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from .. import _checks
-from .._recurrent_stack import Stack
+from ..engine import checks
+from ..ops.recurrent.stack import Stack
 
 _CELLS = {"LSTM": "lstm", "GRU": "gru", "RNN_TANH": "tanh", "RNN_RELU": "relu"}
 
@@ -117,6 +117,6 @@ class RNN(_Recurrent):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        self.nonlinearity = _checks.one_of("nonlinearity", nonlinearity, ("tanh", "relu"))
+        self.nonlinearity = checks.one_of("nonlinearity", nonlinearity, ("tanh", "relu"))
         mode = f"RNN_{nonlinearity.upper()}"
         super().__init__(mode, input_size, hidden_size, num_layers, *args, **kwargs)

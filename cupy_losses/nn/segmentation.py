@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ..dice import dice_cross_entropy, dice_loss
-from ..focal import focal_loss, sigmoid_focal_loss
-from ..hard_mining import ohem_cross_entropy
-from ..upsampled import upsampled_cross_entropy
+from ..ops.segmentation.dice import dice_cross_entropy, dice_loss
+from ..ops.segmentation.focal import focal_loss, sigmoid_focal_loss
+from ..ops.segmentation.hard_mining import ohem_cross_entropy
+from ..ops.segmentation.upsampled import upsampled_cross_entropy
 from ._of_function import OfFunction
 
 

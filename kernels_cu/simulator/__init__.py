@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
-from ..device import Device, Function
-from ..limits import DeviceLimits, Extent, KernelLimits
+from ..runtime.device import Device, Function
+from ..runtime.limits import DeviceLimits, Extent, KernelLimits
 
 _one_at_a_time = threading.RLock()  # the scheduler's state is global
 _mapped: list[ctypes.Array[ctypes.c_char]] = []

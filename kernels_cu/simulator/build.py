@@ -16,7 +16,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
-from ..sources import CompileError, inline_includes
+from ..runtime.sources import CompileError, inline_includes
 
 _KERNEL_NAME = re.compile(r'extern "C" __global__[^{;]*?(\w+)\([^()]*\)\s*\{')
 _DYNAMIC_SHARED = re.compile(

@@ -83,8 +83,8 @@ template <class... Parameters> void invoke(void (*kernel)(Parameters...), void* 
 
 }  // namespace cupy_losses_simulator
 
-#define CUPY_LOSSES_EXPORT(symbol, ...)                                                                      \
+#define CUPY_LOSSES_EXPORT(symbol, ...)                                                                         \
   extern "C" [[gnu::visibility("default")]] const char* symbol(void* const* arguments, const unsigned* shape) { \
-    const auto body = [](void* const* each) { cupy_losses_simulator::invoke(&::__VA_ARGS__, each); };        \
-    return cupy_losses_simulator::launch(body, arguments, shape);                                            \
+    const auto body = [](void* const* each) { cupy_losses_simulator::invoke(&::__VA_ARGS__, each); };           \
+    return cupy_losses_simulator::launch(body, arguments, shape);                                               \
   }

@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 #include "simulator/cuda.h"
-#include "halves.cuh"
+#include "core/halves.cuh"
 
 #define __host__
 #define __align__(bytes) alignas(bytes)
@@ -15,17 +15,23 @@ constexpr int warpSize = 32;
 #define CUPY_LOSSES_TRIPLE(name, T) \
   struct name##3 { T x, y, z; };    \
   inline name##3 make_##name##3(T x, T y, T z) { return {x, y, z}; }
-#define CUPY_LOSSES_VECTORS(name, T)                                               \
-  struct alignas(2 * sizeof(T)) name##2 { T x, y; };                               \
-  struct alignas(sizeof(T) > 4 ? 16 : 4 * sizeof(T)) name##4 { T x, y, z, w; };    \
-  inline name##2 make_##name##2(T x, T y) { return {x, y}; }                       \
-  inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }       \
+#define CUPY_LOSSES_VECTORS(name, T)                                            \
+  struct alignas(2 * sizeof(T)) name##2 { T x, y; };                            \
+  struct alignas(sizeof(T) > 4 ? 16 : 4 * sizeof(T)) name##4 { T x, y, z, w; }; \
+  inline name##2 make_##name##2(T x, T y) { return {x, y}; }                    \
+  inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }    \
   CUPY_LOSSES_TRIPLE(name, T)
-CUPY_LOSSES_VECTORS(float, float) CUPY_LOSSES_VECTORS(double, double) CUPY_LOSSES_VECTORS(int, int)
-CUPY_LOSSES_VECTORS(char, signed char) CUPY_LOSSES_VECTORS(uchar, unsigned char)
-CUPY_LOSSES_VECTORS(short, short) CUPY_LOSSES_VECTORS(ushort, unsigned short)
-CUPY_LOSSES_VECTORS(long, long) CUPY_LOSSES_VECTORS(ulong, unsigned long)
-CUPY_LOSSES_VECTORS(longlong, long long) CUPY_LOSSES_VECTORS(ulonglong, unsigned long long)
+CUPY_LOSSES_VECTORS(float, float)
+CUPY_LOSSES_VECTORS(double, double)
+CUPY_LOSSES_VECTORS(int, int)
+CUPY_LOSSES_VECTORS(char, signed char)
+CUPY_LOSSES_VECTORS(uchar, unsigned char)
+CUPY_LOSSES_VECTORS(short, short)
+CUPY_LOSSES_VECTORS(ushort, unsigned short)
+CUPY_LOSSES_VECTORS(long, long)
+CUPY_LOSSES_VECTORS(ulong, unsigned long)
+CUPY_LOSSES_VECTORS(longlong, long long)
+CUPY_LOSSES_VECTORS(ulonglong, unsigned long long)
 CUPY_LOSSES_TRIPLE(uint, unsigned)  // cuda.h has the other two
 
 using __half = cupy_losses::float16;
@@ -68,7 +74,10 @@ inline int lane() { return ((threadIdx.z * blockDim.y + threadIdx.y) * blockDim.
 
 // The value of lane `from`, or the caller's own if that lies outside its group of `width`.
 template <class T> T shuffle(T value, int from, int width) {
-  struct Lane { T offered, received; int from; };
+  struct Lane {
+    T offered, received;
+    int from;
+  };
   Lane mine = {value, value, (from & -width) == (lane() & -width) ? from : lane()};
   meet_warp(&mine, [](void* const* lanes) {
     for (int i = 0; i < 32; ++i) {

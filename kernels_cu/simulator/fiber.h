@@ -46,7 +46,8 @@ struct Fiber {
   // The first thing to do on a stack after a switch. It tells AddressSanitizer, and learns from it
   // where the CPU thread's own stack is.
   static void land([[maybe_unused]] Fiber& host) {
-    __sanitizer_finish_switch_fiber(nullptr, host.stack ? nullptr : &host.stack, host.stack ? nullptr : &host.stack_bytes);
+    __sanitizer_finish_switch_fiber(nullptr, host.stack ? nullptr : &host.stack,
+                                    host.stack ? nullptr : &host.stack_bytes);
   }
 
  private:

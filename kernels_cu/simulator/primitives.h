@@ -54,7 +54,10 @@ DEVICE void start_copy(void* shared, const void* global) {
 DEVICE void finish_copies() {}
 
 template <class T> T lane_exchange(const T& value, int mask) {
-  struct Lane { T offered, received; int mask; } mine = {value, value, mask};
+  struct Lane {
+    T offered, received;
+    int mask;
+  } mine = {value, value, mask};
   cupy_losses_simulator::meet_warp(&mine, [](void* const* lanes) {
     for (int i = 0; i < 32; ++i) {
       if (!lanes[i]) cupy_losses_simulator::fail("a shuffle reads a lane that has exited");
@@ -69,7 +72,10 @@ template <class T> T lane_exchange(const T& value, int mask) {
 
 // One meeting of the warp, which then combines in the order that the device's shuffles do.
 template <int kLanes, class T, class Combine> T lanes_reduce(T value, Combine combine) {
-  struct Lane { T value; Combine combine; } mine = {value, combine};
+  struct Lane {
+    T value;
+    Combine combine;
+  } mine = {value, combine};
   cupy_losses_simulator::meet_warp(&mine, [](void* const* lanes) {
     const auto lane = [&](int i) -> Lane& {
       if (!lanes[i]) cupy_losses_simulator::fail("a shuffle reads a lane that has exited");

@@ -2,7 +2,6 @@
 //
 // A thread runs until it must wait, so a missing barrier shows as a wrong result every time. A
 // thread that never waits hands its fiber to the next one, and costs no switch.
-#include "simulator/fiber.h"
 #include "simulator/runtime.h"
 
 #include <algorithm>
@@ -10,6 +9,8 @@
 #include <deque>
 #include <thread>
 #include <vector>
+
+#include "simulator/fiber.h"
 
 namespace cupy_losses_simulator {
 

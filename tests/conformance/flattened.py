@@ -5,12 +5,11 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import cupy_losses as cl
-from cupy_losses.interop.compose import concatenate
+from cupy_losses.interop.arrays.compose import concatenate
 from cupy_losses.interop.dispatch import operation
 from cupy_losses.interop.transforms import composites
-
-from .. import language_reference
-from ..recurrent_cases import function_of, module_of
+from tests import language_reference
+from tests.recurrent_cases import function_of, module_of
 
 NAMES = list(torch.nn.LSTM(1, 1, bidirectional=True).state_dict())
 FEATURES, HIDDEN, STEPS = 3, 2, 4

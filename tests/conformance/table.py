@@ -7,11 +7,11 @@ import torch
 
 import cupy_losses as cl
 from cupy_losses import nn
+from tests import defined_ops, reference
+from tests import language_reference as language
+from tests import segmentation_reference as segmentation
+from tests.reference import TOLERANCE, assert_close
 
-from .. import defined_ops, reference
-from .. import language_reference as language
-from .. import segmentation_reference as segmentation
-from ..reference import TOLERANCE, assert_close
 from .flattened import ALONE, Joined, flattened, output_layer, output_layer_reference
 
 

@@ -13,13 +13,13 @@ from torch.utils._pytree import tree_map_only
 
 import cupy_losses as cl
 from cupy_losses import nn
-from cupy_losses.interop import compiled
 from cupy_losses.interop.guess import Guess
 from cupy_losses.interop.runner import Runner
+from cupy_losses.interop.torch import compiled
+from tests.backends import TORCH_CPU, TORCH_CUDA, needs_gpu, uses_inductor
+from tests.layouts import offset, sliced, transposed
+from tests.reference import assert_close
 
-from ..backends import TORCH_CPU, TORCH_CUDA, needs_gpu, uses_inductor
-from ..layouts import offset, sliced, transposed
-from ..reference import assert_close
 from .table import KINDS, SUBJECTS, every_kind_of_op, every_labelled_sample, every_op, every_sample
 from .test_torch_programs import raises_from_backward, run_and_check
 

@@ -9,17 +9,17 @@ import torch
 
 import cupy_losses as cl
 from cupy_losses.interop import prepare
-from cupy_losses.interop.torch_backend import TorchBackend
+from cupy_losses.interop.torch.backend import TorchBackend
+from tests.backends import CUPY, HAS_GPU, TORCH_CUDA, needs_gpu
+from tests.recurrent_cases import RecurrentCase
+from tests.reference import assert_close, assert_same_bits
 
-from ..backends import CUPY, HAS_GPU, TORCH_CUDA, needs_gpu
-from ..recurrent_cases import RecurrentCase
-from ..reference import assert_close, assert_same_bits
 from .table import every_labelled_sample, every_op, every_sample
 
 if HAS_GPU:
     import cupy
 
-    from cupy_losses.interop.cupy_backend import CupyBackend
+    from cupy_losses.interop.arrays.cupy_backend import CupyBackend
 
 pytestmark = needs_gpu
 on_gpu = pytest.mark.parametrize("gpu_backend", [CUPY, TORCH_CUDA], ids=lambda b: b.name)

@@ -7,8 +7,8 @@ import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import cupy_losses as cl
+from tests.reference import assert_close, assert_same_bits
 
-from ..reference import assert_close, assert_same_bits
 from .table import every_op, every_sample
 from .test_torch_programs import run_and_check
 

@@ -11,13 +11,13 @@ import pytest
 import torch
 
 import cupy_losses as cl
-from cupy_losses import kernel
+from cupy_losses.custom import kernel
 from cupy_losses.interop import prepare
-from cupy_losses.interop.site import Site
-from cupy_losses.kernels_cu import device
+from cupy_losses.interop.context import Context
+from cupy_losses.kernels_cu.runtime import device
+from tests.layouts import LAYOUTS, contiguous
+from tests.reference import FLOATS, assert_close, assert_same_bits
 
-from ..layouts import LAYOUTS, contiguous
-from ..reference import FLOATS, assert_close, assert_same_bits
 from .table import every_labelled_sample, every_op, every_sample
 
 
@@ -79,7 +79,7 @@ def test_inputs_are_untouched_and_bits_repeat(backend, subject):
 @every_sample
 def test_new_data_at_the_same_addresses(backend, subject, monkeypatch, request):
     """As in a training loop, where launches are repeated without their plan."""
-    memory, taken, allocator = {}, Counter(), Site.allocator
+    memory, taken, allocator = {}, Counter(), Context.allocator
 
     def recycling(self, spec):
         def new():
@@ -90,7 +90,7 @@ def test_new_data_at_the_same_addresses(backend, subject, monkeypatch, request):
 
     prepare._runner.cache_clear()
     request.addfinalizer(prepare._runner.cache_clear)
-    monkeypatch.setattr(Site, "allocator", recycling)
+    monkeypatch.setattr(Context, "allocator", recycling)
     args = subject.args()
     *arrays, up = targets = backend.arrays(*args, subject.upstream(args))
     for _ in range(4):

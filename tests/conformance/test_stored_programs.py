@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 from cupy_losses import nn  # noqa: F401  (defines the operators)
+from tests.backends import TORCH_CPU
+from tests.reference import assert_same_bits
 
-from ..backends import TORCH_CPU
-from ..reference import assert_same_bits
 from .table import every_sample
 
 STORED = json.loads(Path(__file__).with_name("stored_calls.json").read_text())

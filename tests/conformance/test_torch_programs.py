@@ -11,7 +11,8 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
-from ..reference import assert_close, assert_same_bits
+from tests.reference import assert_close, assert_same_bits
+
 from .table import every_labelled_sample, every_op, every_sample
 
 

@@ -1,0 +1,1 @@
+"""The public ops, by family. Each is built from the engine, and never from another op."""

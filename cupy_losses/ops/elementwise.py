@@ -1,0 +1,152 @@
+"""Torch's elementwise losses, each a formula."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from math import inf
+
+from ..engine import checks
+from ..engine.formula import Formula
+from ..engine.formula_plan import formula_op
+from ..interop.dispatch import operation
+from ..interop.op import Array, Call, Op, Options, Outputs, Specs
+
+_INPUTS = ("input", "target")
+
+
+def _op(
+    name: str, formula: Formula, *, numbers: tuple[str, ...] = (), broadcasts: bool = True
+) -> Op:
+    def describe(specs: Specs, options: Options) -> Outputs:
+        input, target = (spec.shape for spec in specs[:2] if spec)
+        if target != input and not broadcasts:
+            raise ValueError(f"target must have input's shape {input}, but has {target}")
+        outputs = formula.describe(specs, options)
+        if target != input:  # as torch does, since (N, 1) against (N) is a common mistake
+            warnings.warn(
+                f"{name}: target has shape {target} and input {input}, so they are broadcast. If "
+                f"that is meant, expand them first.",
+                stacklevel=1,
+            )
+        return outputs
+
+    op = formula_op(name, formula)
+    return dataclasses.replace(op, describe=describe, numbers=numbers).registered()
+
+
+_MSE = _op(
+    "mse_loss", Formula("weight * square(input - target)", _INPUTS, ("weight",), mean_over="weight")
+)
+_L1 = _op(
+    "l1_loss", Formula("weight * abs(input - target)", _INPUTS, ("weight",), mean_over="weight")
+)
+_SMOOTH_L1 = _op(
+    "smooth_l1_loss",
+    Formula(
+        """real d = input - target;
+        return abs(d) < beta ? 0.5 / beta * square(d) : abs(d) - 0.5 * beta;""",
+        _INPUTS,
+        ("beta",),
+    ),
+    numbers=("beta",),
+)
+_HUBER = _op(
+    "huber_loss",
+    Formula(
+        """real d = input - target;
+        return weight * (abs(d) < delta ? 0.5 * square(d) : delta * (abs(d) - 0.5 * delta));""",
+        _INPUTS,
+        ("delta", "weight"),
+    ),
+    numbers=("delta",),
+)
+# Two terms that are never negative, so nothing cancels however large the logit is.
+_BCE = _op(
+    "binary_cross_entropy_with_logits",
+    Formula(
+        """weight * (times(1 - target, softplus(input))
+                     + times(pos_weight * target, softplus(-input)))""",
+        _INPUTS,
+        ("weight", "pos_weight"),
+    ),
+    broadcasts=False,
+)
+
+
+@operation
+def mse_loss(
+    input: Array, target: Array, *, reduction: str = "mean", weight: Array | None = None
+) -> Call:
+    """weight * (input - target)^2. With weights, the mean divides by their sum.
+
+    >>> import numpy as np, cupy_losses as cl
+    >>> float(cl.mse_loss(np.array([1.0, 3.0]), np.zeros(2)))
+    5.0
+    """
+    return _MSE, (input, target, weight), (reduction,), False
+
+
+@operation
+def l1_loss(
+    input: Array, target: Array, *, reduction: str = "mean", weight: Array | None = None
+) -> Call:
+    """weight * |input - target|. With weights, the mean divides by their sum.
+
+    >>> import numpy as np, cupy_losses as cl
+    >>> float(cl.l1_loss(np.array([1.0, -3.0]), np.zeros(2)))
+    2.0
+    """
+    return _L1, (input, target, weight), (reduction,), False
+
+
+@operation
+def smooth_l1_loss(
+    input: Array, target: Array, *, reduction: str = "mean", beta: float = 1.0
+) -> Call:
+    """With d = |input - target|: d^2 / (2 beta) below beta, and d - beta / 2 from there on.
+
+    >>> import numpy as np, cupy_losses as cl
+    >>> cl.smooth_l1_loss(np.array([0.5, 3.0]), np.zeros(2), reduction="none")
+    array([0.125, 2.5  ])
+    """
+    return _SMOOTH_L1, (input, target, checks.number("beta", beta, 0, inf)), (reduction,), False
+
+
+@operation
+def huber_loss(
+    input: Array,
+    target: Array,
+    reduction: str = "mean",
+    delta: float = 1.0,
+    weight: Array | None = None,
+) -> Call:
+    """With d = |input - target|: weight times d^2 / 2 below delta, and delta (d - delta / 2) from
+    there on. The mean divides by the number of elements.
+
+    >>> import numpy as np, cupy_losses as cl
+    >>> cl.huber_loss(np.array([0.5, 3.0]), np.zeros(2), "none", delta=2.0)
+    array([0.125, 4.   ])
+    """
+    return _HUBER, (input, target, checks.positive("delta", delta), weight), (reduction,), False
+
+
+@operation
+def binary_cross_entropy_with_logits(
+    input: Array,
+    target: Array,
+    weight: Array | None = None,
+    *,
+    reduction: str = "mean",
+    pos_weight: Array | None = None,
+) -> Call:
+    """-weight * (pos_weight * target * log sigmoid(input) + (1 - target) * log sigmoid(-input)).
+
+    `target` has the shape of `input`, and both weights broadcast to it. The mean divides by the
+    number of elements.
+
+    >>> import numpy as np, cupy_losses as cl
+    >>> cl.value_and_grad(cl.binary_cross_entropy_with_logits)(np.zeros(1), np.array([0.3]))[1]
+    array([0.2])
+    """
+    return _BCE, (input, target, weight, pos_weight), (reduction,), False

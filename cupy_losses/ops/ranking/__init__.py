@@ -1,0 +1,1 @@
+"""Similarities, and the losses and metrics of ranking."""

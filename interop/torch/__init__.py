@@ -1,0 +1,1 @@
+"""Ops on tensors: autograd, torch.compile and torch.export."""

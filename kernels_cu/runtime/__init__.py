@@ -1,0 +1,1 @@
+"""Compiles kernels, and validates and makes their launches."""

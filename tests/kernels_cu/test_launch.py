@@ -1,0 +1,125 @@
+"""Validation of launches and of kernel arguments."""
+
+import ast
+import re
+import struct
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import cupy_losses as cl
+from cupy_losses.engine.positions import Axis, encode
+from cupy_losses.kernels_cu.runtime.arguments import Arguments
+from cupy_losses.kernels_cu.runtime.limits import DeviceLimits, KernelLimits, validate_launch
+from cupy_losses.kernels_cu.runtime.sources import Program, source_of
+
+DEVICE = DeviceLimits("a test device")
+LIGHT = KernelLimits(max_threads=1024, registers=32, static_shared=1024, cluster=1)
+
+
+@pytest.mark.parametrize(
+    ("grid", "block", "kernel", "message"),
+    [
+        ((4, 4), (64, 64), LIGHT, "4096 threads, over the limit of 1024 per block"),
+        ((1,), (1025,), LIGHT, "1025 threads"),
+        ((1,), (1, 1, 128), LIGHT, r"largest block extents \(1024, 1024, 64\)"),
+        (
+            (1,),
+            (1024,),
+            KernelLimits(512, 128, 0, 1),
+            "1024 x 128 registers, over the limit of 65536",
+        ),
+        ((1,), (512,), KernelLimits(256, 32, 0, 1), "compiled kernel's limit of 256"),
+        ((1, 70000), (32,), LIGHT, "largest grid extents"),
+        ((2**31,), (32,), LIGHT, "largest grid extents"),
+        ((0,), (32,), LIGHT, "positive extents"),
+        ((1,), (1, 1, 1, 1), LIGHT, "1 to 3 positive extents"),
+        ((9,), (32,), LIGHT._replace(cluster=4), "whole clusters of 4"),
+    ],
+)
+def test_a_refusal_names_the_limit_and_a_launch_that_fits(grid, block, kernel, message):
+    with pytest.raises(
+        cl.LaunchConfigError, match=f"cannot launch k on a test device.*{message}"
+    ) as error:
+        validate_launch("k", grid, block, 0, DEVICE, kernel)
+    assert isinstance(error.value, ValueError)
+    advice = dict(re.findall(r"(grid|block)=(\([\d, ]+\))", str(error.value)))
+    fits = {"grid": grid, "block": block} | {k: ast.literal_eval(v) for k, v in advice.items()}
+    validate_launch("k", fits["grid"], fits["block"], 0, DEVICE, kernel)
+
+
+def test_shared_memory_and_cluster_limits():
+    room = DEVICE.shared_per_block - 1024
+    validate_launch("k", (1,), (1024,), room, DEVICE, LIGHT)
+    with pytest.raises(cl.LaunchConfigError, match=f"0 to {room} dynamic bytes fit"):
+        validate_launch("k", (1,), (32,), room + 1, DEVICE, LIGHT)
+    with pytest.raises(cl.LaunchConfigError, match="cluster of 16 blocks is over the limit of 8"):
+        validate_launch("k", (16,), (32,), 0, DEVICE, LIGHT._replace(cluster=16))
+
+
+def test_a_compiled_kernel_is_validated(backend):
+    program = Program("ops/total.cu", (("Acc", "float32"),))
+    kernel = backend.kernel_device.kernel(program, "total_loss")
+    packer = kernel.arguments.bind({"parts": 0, "divisor": 1}, ("sums", "denominator", "loss"))
+    with pytest.raises(cl.LaunchConfigError, match="2048 threads"):
+        kernel.launcher(packer, 1, 2048)
+
+
+SOURCE = """
+using Acc = f32;
+constexpr int kMost = 3;
+struct Pair { i64 first; double second; };
+struct Args {
+  Pair pair;  // a comment; with a semicolon
+  i64 sizes[kMost];
+  Acc scale;
+  const Acc* data;
+  int count;
+};
+extern "C" __global__ void k(const Args a) {}
+"""
+FIXED = {"pair": [1, 2], "sizes": [3], "scale": 0.5}
+
+
+def test_arguments_are_laid_out_as_the_source_declares():
+    head, pack = Arguments(SOURCE, "k").bind(FIXED, ("data", "count"))
+    assert struct.unpack("qd3qfQi0q", head + pack(4096, 7)) == (1, 2.0, 3, 0, 0, 0.5, 4096, 7)
+
+
+@pytest.mark.parametrize(
+    ("fixed", "per_call", "message"),
+    [
+        (FIXED, ("count", "data"), "k takes"),
+        (FIXED, ("data",), "k takes"),
+        (FIXED | {"sizes": [1, 2, 3, 4]}, ("data", "count"), "cannot pack"),
+        (FIXED | {"sizes": [1.5]}, ("data", "count"), "cannot pack"),
+        (FIXED | {"data": 0}, ("count",), "8-byte values"),
+    ],
+)
+def test_arguments_that_do_not_match_are_refused(fixed, per_call, message):
+    with pytest.raises(TypeError, match=message):
+        Arguments(SOURCE, "k").bind(fixed, per_call)
+
+
+def test_a_served_source_carries_its_headers():
+    source = source_of(
+        Program("traversal/cross_entropy_rows.cu", (("Real", "bfloat16"), ("kSoft", True)))
+    )
+    assert "#include" not in source
+    assert source.count("struct Positions {") == 1
+    assert "using Real = bf16;\nconstexpr bool kSoft = 1;" in source
+
+
+@given(size=st.integers(1, 2**62), number=st.integers(0, 2**63 - 1))
+def test_division_by_multiplication_is_exact(size, number):
+    magic, shift = encode([Axis(size, (1,))])[4:6]
+    assert magic < 2**64
+    assert ((number * magic >> 64) + number) >> shift == number // size
+
+
+@given(size=st.integers(1, 2**31 - 1), number=st.integers(0, 2**31 - 1))
+def test_the_high_half_of_the_magic_number_divides_small_numbers(size, number):
+    magic, shift = encode([Axis(size, (1,))])[4:6]
+    assert (half := (magic >> 32) + 1) < 2**32
+    assert ((number * half >> 32) + number) >> shift == number // size
