@@ -5,7 +5,7 @@ Importing this package imports neither torch nor CuPy. The torch modules are in 
 
 from . import _stored
 from .custom.diagnostics import Timing, benchmark, device_limits
-from .custom.formulas import pointwise_loss, rowwise_loss
+from .custom.formulas import pointwise_loss, rowwise_loss, softmax_loss
 from .custom.gradient_check import GradientError, check_gradients
 from .custom.kernel import Kernel
 from .custom.two_kernels import define_op
@@ -22,9 +22,10 @@ from .ops.elementwise import (
     smooth_l1_loss,
 )
 from .ops.images.global_contrast import global_contrast
+from .ops.language.causal import causal_lm_loss
 from .ops.language.distillation import jsd_with_logits, kl_div_with_logits
 from .ops.language.output_layer import linear_cross_entropy
-from .ops.language.tokens import causal_lm_loss, token_log_probs
+from .ops.language.tokens import TokenStats, token_log_probs, token_stats
 from .ops.language.vocab_parallel import vocab_parallel_cross_entropy
 from .ops.linear import linear
 from .ops.ranking.info_nce import info_nce_loss
@@ -42,7 +43,7 @@ from .ops.segmentation.focal import focal_loss, sigmoid_focal_loss
 from .ops.segmentation.hard_mining import ohem_cross_entropy
 from .ops.segmentation.upsampled import upsampled_cross_entropy
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "CompileError",
@@ -52,6 +53,7 @@ __all__ = [
     "LaunchConfigError",
     "RankingMetrics",
     "Timing",
+    "TokenStats",
     "benchmark",
     "binary_cross_entropy_with_logits",
     "causal_lm_loss",
@@ -85,7 +87,9 @@ __all__ = [
     "rowwise_loss",
     "sigmoid_focal_loss",
     "smooth_l1_loss",
+    "softmax_loss",
     "token_log_probs",
+    "token_stats",
     "triplet_margin_loss",
     "upsampled_cross_entropy",
     "value_and_grad",
@@ -94,4 +98,4 @@ __all__ = [
 ]
 
 _stored.publish(__name__)
-_stored.answer_for_former_modules()
+_stored.answer_for_former_names()

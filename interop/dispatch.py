@@ -58,7 +58,7 @@ def _autocast(call: Call) -> Call:
         v.to(dtype)
         if name in op.autocasts and isinstance(v, torch.Tensor) and v.dtype in narrow
         else v
-        for name, v in zip(op.inputs, inputs, strict=True)
+        for name, v in zip(op.names, inputs, strict=True)
     ]
     return op, tuple(cast), options, overwrite
 
@@ -79,20 +79,19 @@ def operation(bind: Callable[P, Call]) -> Callable[P, Array]:
 @untraced
 def _evaluate(call: Call) -> Array:
     runner, inputs, addresses = prepare(backend_for(call), call)
-    return runner.forward(inputs, addresses)[0]
+    return runner.op.packed(runner.forward(inputs, addresses)[0])
 
 
 @functools.cache
 def _autograd() -> Callable[[Call], Array]:
-    from .torch import backend as torch_backend  # noqa: F401  (first, since it refuses a torch that is too old)
-    from .torch.autograd import apply
+    from .torch.entry import apply
 
     return apply
 
 
 def backend_for(call: Call) -> Backend:
     op, inputs, _, _ = call
-    return backend_of(op.inputs[0], inputs[0])
+    return backend_of(op.names[0], inputs[0])
 
 
 def backend_of(name: str, first: Array) -> Backend:

@@ -23,14 +23,6 @@ def with_own_code(function: Function, name: str) -> Function:
     return cast(Function, copy)
 
 
-def hide(function: Callable[..., Any]) -> None:
-    """Where Dynamo has given up on a caller, it goes on to try each function that this calls. It
-    will enter neither this one nor any below. Unlike torch.compiler.disable, that costs no time."""
-    frames = sys.modules["torch"]._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-
-
 def call_hidden(function: Callable[..., R], args: Any, kwargs: Any) -> R:
     """Hidden as soon as there are tensors."""
     return function(*args, **kwargs)

@@ -8,7 +8,6 @@ which is all that other calls look at. `checking.py` decides who waits.
 from __future__ import annotations
 
 import atexit
-import ctypes
 import os
 import sys
 import threading
@@ -21,7 +20,7 @@ from threading import Thread
 
 from ..kernels_cu.runtime.device import NOT_READY, Device, Stream
 from ..kernels_cu.simulator import Simulator
-from .reports import FINISHED, FULL, KEPT, STATE, Mail, message_of, words_at
+from .reports import ALARM, COUNT, FINISHED, FULL, MAILBOX, STATE, message_of, words_at
 
 _PER_ALLOCATION = 256
 LATE = " (found by the deferred check of an earlier call)"
@@ -47,7 +46,7 @@ class Ticket:
     error: Error | None = None
 
     def __init__(self, post: Post, address: int) -> None:
-        self.post, self.address, self.words = post, address, words_at(address, KEPT + 1)
+        self.post, self.address, self.words = post, address, words_at(address, MAILBOX.size // 8)
 
     def is_clean(self) -> bool:
         """Whether the check is known to have found nothing."""
@@ -62,10 +61,10 @@ class Ticket:
                 device.synchronize_stream(stream)
                 return
 
-    def kept(self, stream: Stream) -> int:
-        """Waits for the count of labels that are classes, of a plan that reports it."""
-        self.wait(stream, KEPT)
-        count, self.words[KEPT] = self.words[KEPT] - 1, 0
+    def count(self, stream: Stream) -> int:
+        """Waits for the count of a plan that reports one."""
+        self.wait(stream, COUNT)
+        count, self.words[COUNT] = self.words[COUNT] - 1, 0
         return count
 
 
@@ -81,11 +80,11 @@ class Post:
         self._grow()
 
     def _grow(self) -> None:
-        size = ctypes.sizeof(Mail)
+        size = MAILBOX.size
         first = self.device.mapped_memory(_PER_ALLOCATION * size)
         for address in range(first, first + _PER_ALLOCATION * size, size):
-            Mail.from_address(address).alarm = self._alarm
-            self.free.append(Ticket(self, address))
+            self.free.append(ticket := Ticket(self, address))
+            ticket.words[ALARM] = self._alarm
 
     def take(self) -> Ticket:
         while True:
@@ -122,7 +121,7 @@ def post_of(device: Device) -> Post:
 def _read(ticket: Ticket) -> None:
     if ticket.words[STATE] != FULL:
         return
-    message = message_of(Mail.from_address(ticket.address))
+    message = message_of(ticket.words)
     # Checkpointing runs a call again inside backward, where it finds the same error.
     twins = [each for each in _recent if each.message == message and ticket.owner is None]
     ticket.error = twins[-1] if twins else Error(message, ticket)

@@ -2,136 +2,118 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass
-from math import nan
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from enum import Enum
+from types import NoneType
+from typing import Annotated, Any, Generic, NamedTuple, TypeVar, get_args, get_type_hints
 
-from ..kernels_cu.runtime.device import Stream
 from .arrays.backend import Array as Array
-from .context import Context
-from .mailbox import Ticket
-from .spec import Spec
+from .plan import Plan
+from .spec import Spec, Specs, padded
 
-Specs = tuple[Spec | None, ...]  # one for each input; None where it was left out
+Number = Annotated[Spec, "or a number"]
+"""An input that may also be a Python float. A new value of it makes no new plan."""
+
 Options = tuple[Any, ...]
-Addresses = Sequence[Any]  # 0 for no array; an input given as a number is that float
+InputsT = TypeVar("InputsT", bound=NamedTuple)
+OptionsT = TypeVar("OptionsT", bound=NamedTuple)
+
+
+class Policy(Enum):
+    """How backward gets the gradients."""
+
+    RECOMPUTE = "from the inputs and the saved state"
+    GUESS = """forward writes them for a guess of the upstream value, and backward's kernel computes
+        them again only if that was wrong"""
+    RESCALE = """forward leaves them at a scale of its choice, and backward multiplies them: for
+        gradients that cost too much to compute twice"""
 
 
 class Check(NamedTuple):
-    """How an op that checks labels or lengths tells of a bad one: see checking.py."""
+    """How an op that checks values on the device tells of a bad one: see checking.py."""
 
     mode: str  # its `check` option
     is_collective: bool = False  # other processes make the same call
 
 
 class Outputs(NamedTuple):
-    result: Spec
-    saved_bytes: int  # written by forward, read by backward
-    gradients: Specs  # None for an input that has none
-    more: tuple[Spec, ...] = ()
-    """Further results. With any, the op returns a tuple, and its plan gets a list in place of the
-    address of the result, of the upstream gradient (0 where there is none) and of its stride."""
-    early: Specs = ()
-    """Of an op that `rescales`: the arrays in which forward leaves each gradient."""
+    results: tuple[Spec, ...]
+    gradients: Specs  # for each input; None if it has none
+    saved: Mapping[str, Spec] = {}  # the buffers that forward writes for backward
+    early: Specs = ()  # for each input, where forward can leave its gradient: see Policy
     check: Check | None = None
-
-
-class Forward(NamedTuple):
-    """One call of a plan, in addresses. The arrays themselves serve work that the library does."""
-
-    stream: Stream
-    inputs: Addresses
-    result: Any
-    gradients: Addresses
-    """Those that are not 0 are written too, for an upstream value of `assumed`."""
-    assumed: float = nan
-    saved: int = 0
-    scratch: int = 0
-    ticket: Ticket | None = None  # where the check reports, if the op has one
-    input_arrays: Sequence[Array] = ()
-    result_array: Array = None
-    state: Array = None  # the saved bytes, and then the scratch
-
-
-class Backward(NamedTuple):
-    stream: Stream
-    inputs: Addresses
-    gradients: Addresses
-    upstream: Any
-    upstream_stride: Any = 0
-    """1 if it is laid out like the result, and 0 if it is one value."""
-    assumed: float = nan
-    """The upstream value that `gradients` have been written for, or NaN if they hold nothing."""
-    saved: int = 0
-    hint: int = 0
-    """Unless 0, a double in host memory that receives a scalar upstream value."""
-    input_arrays: Sequence[Array] = ()
-    upstream_array: Array = None
-    gradient_arrays: Sequence[Array] = ()
-    state: Array = None
+    guess_key: Hashable = None  # calls with equal keys, types and options share a guess
 
     @property
-    def upstream_fields(self) -> tuple[int, int, int]:
-        """As the kernels of one_pass.cuh take them."""
-        return self.upstream, self.upstream_stride, self.hint
+    def saved_bytes(self) -> int:
+        return sum(padded(spec.nbytes) for spec in self.saved.values())
 
 
-class Plan(Protocol):
-    """The launches of an op, for one device and one set of shapes, strides and options.
-
-    Both methods return any arrays that they made for their launches.
-    """
-
-    scratch_bytes: int
-    """What forward needs besides the saved state."""
-
-    one_pass: Collection[int]
-    """The inputs whose gradient forward can write."""
-
-    guess_key: Hashable
-    """Plans of one op with equal keys share a guess of the upstream gradient."""
-
-    only_launches: bool
-    """It only launches kernels and makes arrays, so the same addresses mean the same work."""
-
-    def forward(self, call: Forward) -> Sequence[Array] | None: ...
-
-    def backward(self, call: Backward) -> Sequence[Array] | None: ...
+class NoOptions(NamedTuple):
+    pass
 
 
-class TwoPassPlan:
-    """The attributes of a plan whose forward writes no gradient."""
+def _as_tuple(*results: Array) -> tuple[Array, ...]:
+    return results
 
-    scratch_bytes = 0
-    one_pass: Collection[int] = ()
-    guess_key: Hashable = None
-    only_launches = False
+
+def _unchecked(name: str, value: Any) -> Any:
+    return value
 
 
 # Compiled graphs name ops and users' kernels by these keys.
-OPS: dict[str, Op] = {}
+OPS: dict[str, AnyOp] = {}
 KERNELS: dict[str, Callable[[Any, Sequence[Any]], None]] = {}
+FORMER_OPTIONS: dict[str, Sequence[str]] = {}
+"""The names of the options that version 0.4 stored, where they are not today's."""
 
 
-@dataclass(frozen=True, eq=False)
-class Op:
-    name: str
-    inputs: tuple[str, ...]
-    required: int  # how many of the leading inputs cannot be None
-    numbers: tuple[str, ...]  # inputs that may be a Python float
-    check: Callable[[Options], Options]  # returns them as plain numbers, strings and None
-    describe: Callable[[Specs, Options], Outputs]  # also checks shapes and types
-    plan: Callable[[Context, Specs, Options, Outputs], Plan]
-    autocasts: tuple[str, ...] = ()  # inputs that take the type of torch's autocast, as in a matmul
-    rescales: bool = False  # see rescaling.py
-    identity: str = ""  # tells apart users' ops of one name
+class Op(Generic[InputsT, OptionsT]):
+    """Args:
+    inputs: A NamedTuple whose fields are a `Spec` or a `Number`, with `| None` if optional.
+    options: A NamedTuple. A field's type may be `Annotated` with a function that takes its name
+        and value, and returns that as a plain number, string or None.
+    describe: Checks the shapes and types. Under torch.compile the sizes are symbolic.
+    plan: Adds the steps of forward or of backward.
+    autocasts: Inputs that take the type of torch's autocast, as in a matmul.
+    returns: Puts several results together.
+    identity: Tells apart users' ops of one name.
+    """
 
-    def registered(self) -> Op:
-        """Equal definitions share one op, and so its plans."""
-        return OPS.setdefault(self.name + self.identity, self)
+    def __init__(
+        self,
+        name: str,
+        inputs: type[InputsT],
+        options: type[OptionsT],
+        describe: Callable[[InputsT, OptionsT], Outputs],
+        plan: Callable[[Plan, InputsT, OptionsT], None],
+        policy: Policy = Policy.RECOMPUTE,
+        *,
+        autocasts: tuple[str, ...] = (),
+        returns: Callable[..., Any] = _as_tuple,
+        identity: str = "",
+    ) -> None:
+        self.name, self.inputs, self.options, self.identity = name, inputs, options, identity
+        self.describe, self.plan, self.policy = describe, plan, policy
+        self.autocasts, self.returns, self.names = autocasts, returns, inputs._fields
+        hints = get_type_hints(inputs, include_extras=True).items()
+        self.optional = tuple(name for name, hint in hints if NoneType in get_args(hint))
+        self.numbers = tuple(name for name, hint in hints if Number in (hint, *get_args(hint)))
+        self._checks = [
+            (name, getattr(hint, "__metadata__", [_unchecked])[0])
+            for name, hint in get_type_hints(options, include_extras=True).items()
+        ]
+        OPS.setdefault(name + identity, self)
+
+    def check(self, options: Sequence[Any]) -> Options:
+        return tuple([check(name, options[i]) for i, (name, check) in enumerate(self._checks)])
+
+    def packed(self, results: Sequence[Array]) -> Any:
+        """As the caller gets them."""
+        return results[0] if len(results) == 1 else self.returns(*results)
 
 
-Call = tuple[Op, tuple[Array, ...], Options, bool]
+AnyOp = Op[Any, Any]
+Call = tuple[AnyOp, tuple[Array, ...], Options, bool]
 """An op, its inputs, its options as the caller gave them, and whether backward may write the first
 input's gradient over that input."""

@@ -9,10 +9,9 @@ from ..kernels_cu import simulator
 from ..kernels_cu.runtime.device import Device
 from .arrays.backend import Backend, library_of, place_name
 from .context import context_of
-from .op import Array, Call, Op, Options, Specs
-from .rescaling import RescalingRunner
+from .op import AnyOp, Array, Call
 from .runner import Runner
-from .spec import ITEMSIZE, NUMBER, Spec, byte_range, count, may_overlap_itself
+from .spec import ITEMSIZE, NUMBER, Spec, Specs, byte_range, count, may_overlap_itself
 
 
 def prepare(backend: Backend, call: Call) -> tuple[Runner, tuple[Array, ...], list[Any]]:
@@ -20,7 +19,7 @@ def prepare(backend: Backend, call: Call) -> tuple[Runner, tuple[Array, ...], li
     op, inputs, options, overwrite = call
     try:
         inputs, addresses, key = backend.inspect(inputs)
-        runner = _runner(backend, op, key, options, simulator.current, False)
+        runner = _runner(backend, op, key, simulator.current, False, *options)
     except (TypeError, RuntimeError):
         _blame(backend, call)
         raise
@@ -29,7 +28,7 @@ def prepare(backend: Backend, call: Call) -> tuple[Runner, tuple[Array, ...], li
         and backend.is_writable(call[1][0], inputs[0])
         and _is_apart(runner.specs, addresses)
     ):
-        runner = _runner(backend, op, key, options, simulator.current, True)
+        runner = _runner(backend, op, key, simulator.current, True, *options)
     return runner, inputs, addresses
 
 
@@ -37,7 +36,7 @@ def _blame(backend: Backend, call: Call) -> None:
     """Names an option that cannot be hashed, or an array that has no address."""
     op, inputs, options, _ = call
     op.check(options)
-    for name, value in zip(op.inputs, inputs, strict=True):
+    for name, value in zip(op.names, inputs, strict=True):
         try:
             backend.inspect((value,))
         except RuntimeError as error:
@@ -56,38 +55,38 @@ def _is_apart(specs: Specs, addresses: list[Any]) -> bool:
     (start, end), *others = (
         byte_range(spec, address)
         for spec, address in zip(specs, addresses, strict=True)
-        if spec and spec is not NUMBER
+        if spec and not spec.is_number
     )
     assert specs[0] is not None
     return not may_overlap_itself(specs[0]) and all(b <= start or end <= a for a, b in others)
 
 
-def check_not_an_array(op: Op, index: int, kind: type, array_type: type) -> Spec | None:
+def check_not_an_array(op: AnyOp, index: int, kind: type, array_type: type) -> Spec | None:
     """The spec of an input that is not an array of the call's library, if it may be that."""
-    name = op.inputs[index]
-    if kind is type(None) and index >= op.required:
+    name = op.names[index]
+    if kind is type(None) and name in op.optional:
         return None
     if kind is float and name in op.numbers:
         return NUMBER
     raise TypeError(
-        f"{name} must be a {library_of(array_type)}, like {op.inputs[0]}, but is "
+        f"{name} must be a {library_of(array_type)}, like {op.names[0]}, but is "
         f"{library_of(kind)}: all arrays must be of one library and on one device"
     )
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024, typed=True)  # or 1.0 would pass for 1
 def _runner(
     backend: Backend,
-    op: Op,
+    op: AnyOp,
     key: tuple[Any, ...],
-    options: Options,
     simulated: Device,
     overwrites: bool,
+    *given: Any,
 ) -> Runner:
-    options = op.check(options)
+    options = op.options(*op.check(given))
     specs: list[Spec | None] = []
     places = []
-    for index, (name, entry) in enumerate(zip(op.inputs, key, strict=True)):
+    for index, (name, entry) in enumerate(zip(op.names, key, strict=True)):
         if isinstance(entry, type):
             specs.append(check_not_an_array(op, index, entry, backend.array_type))
             continue
@@ -100,10 +99,9 @@ def _runner(
         places.append(place)
         if place != places[0]:
             raise ValueError(
-                f"{name} is on {place_name(place)} but {op.inputs[0]} is on "
+                f"{name} is on {place_name(place)} but {op.names[0]} is on "
                 f"{place_name(places[0])}: all arrays must be on one device"
             )
-    kind = RescalingRunner if op.rescales else Runner
     context = context_of(backend, place, simulated)
     with context.made_current():
-        return kind(context, op, tuple(specs), options, overwrites)
+        return Runner(context, op, op.inputs(*specs), options, overwrites)

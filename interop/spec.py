@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..kernels_cu.runtime.arguments import Slot
+
 FLOATS = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 INTEGERS = {f"{sign}int{8 * size}": size for sign in ("", "u") for size in (1, 2, 4, 8)}
 NUMERIC = FLOATS | INTEGERS
@@ -19,10 +21,32 @@ class Spec(NamedTuple):
     strides: tuple[int, ...]  # in elements
     dtype: str
     misalignment: int = 0  # bytes past a 16-byte boundary
+    at: Slot | float | None = None
+    """In a plan: its address or, of a number, its value. A gradient that is not wanted has none."""
 
+    @property
+    def is_number(self) -> bool:
+        return self.dtype == "number"
+
+    @property
+    def nbytes(self) -> int:
+        return count(self.shape) * ITEMSIZE[self.dtype]
+
+    def moved(self, elements: int) -> Spec:
+        """The same array, starting so much later."""
+        offset = elements * ITEMSIZE[self.dtype]
+        at = self.at + offset if isinstance(self.at, Slot) else None
+        return self._replace(misalignment=(self.misalignment + offset) % 16, at=at)
+
+
+Specs = Sequence[Spec | None]  # None where an array is left out
 
 NUMBER = Spec((), (), "number")
 """Stands for a Python number given in place of a device scalar."""
+
+
+def constant(value: float) -> Spec:
+    return NUMBER._replace(at=float(value))
 
 
 def count(shape: Sequence[int]) -> int:
@@ -32,12 +56,9 @@ def count(shape: Sequence[int]) -> int:
     return total
 
 
-def offsets_of(*sizes: int) -> list[int]:
-    """Where buffers of these many bytes start in one allocation, and then its size."""
-    offsets = [0]
-    for size in sizes:
-        offsets.append(offsets[-1] + (size + 255) // 256 * 256)
-    return offsets
+def padded(nbytes: int) -> int:
+    """The room that a buffer takes among others in one allocation."""
+    return (nbytes + 255) // 256 * 256
 
 
 def memory_order(spec: Spec) -> list[int]:
@@ -55,6 +76,18 @@ def dense(shape: Sequence[int], dtype: str, order: Sequence[int] | None = None) 
         if shape[dim] != 0:
             stride *= shape[dim]
     return Spec(tuple(shape), tuple(strides), dtype)
+
+
+def reshaped(spec: Spec, *shape: int) -> Spec:
+    """The same memory, as a dense array of this shape."""
+    return spec._replace(shape=shape, strides=dense(shape, spec.dtype).strides)
+
+
+def viewed(spec: Spec, dims: Sequence[int | None]) -> Spec:
+    """For each axis of the view, `dims` has the array's own, or None for a new one."""
+    shape = tuple(1 if dim is None else spec.shape[dim] for dim in dims)
+    strides = tuple(0 if dim is None else spec.strides[dim] for dim in dims)
+    return spec._replace(shape=shape, strides=strides)
 
 
 def is_laid_out_like(spec: Spec, other: Spec) -> bool:

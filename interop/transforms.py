@@ -10,9 +10,9 @@ from typing import Any
 from .arrays.backend import Backend
 from .dispatch import backend_for, binders
 from .dynamo import untraced
-from .op import Array, Call, Op
+from .op import AnyOp, Array, Call
 from .prepare import prepare
-from .runner import Gradients, Pending, Wanted
+from .runner import Gradients, Memo, Wanted
 
 composites: dict[Callable[..., Any], Callable[..., Any]] = {}
 """For each public function that chains several ops, the function that is its `vjp`."""
@@ -31,15 +31,15 @@ def _binder(op: Callable[..., Array]) -> Callable[..., Call]:
 
 @functools.lru_cache(maxsize=256)
 def _inputs_at(
-    bind: Callable[..., Call], op: Op, given: int, positions: Sequence[int]
+    bind: Callable[..., Call], op: AnyOp, given: int, positions: Sequence[int]
 ) -> tuple[tuple[int | None, ...], tuple[int, ...]]:
     """Which of the op's inputs each positional argument is (if any), and the set of them."""
     if not all(-given <= position < given for position in positions):
         raise ValueError(f"argnums is {positions}, but {given} positional arguments were given")
     parameters = list(inspect.signature(bind).parameters.values())
     takes_inputs = parameters and parameters[0].kind is inspect.Parameter.VAR_POSITIONAL
-    names = (op.inputs if takes_inputs else [each.name for each in parameters])[:given]
-    inputs = [op.inputs.index(name) if name in op.inputs else None for name in names]
+    names = (op.names if takes_inputs else [each.name for each in parameters])[:given]
+    inputs = [op.names.index(name) if name in op.names else None for name in names]
     chosen = tuple(inputs[position] for position in positions)
     return chosen, tuple({index for index in chosen if index is not None})
 
@@ -53,18 +53,16 @@ def _pull_back(
     backend: Backend,
     call: Call,
     state: Array,
-    pending: Pending,
+    memo: Memo,
     wanted: Wanted,
     chosen: Sequence[int | None],
     upstream: Array,
 ) -> tuple[Array | None, ...]:
     runner, inputs, addresses = prepare(backend, call)
-    if not pending:
+    if memo.has_run:
         runner.check_repeatable(wanted)
-    upstream, stride = runner.adopt_upstream(upstream)
-    return _select(
-        runner.backward(inputs, addresses, state, upstream, stride, wanted, pending), chosen
-    )
+    upstreams = runner.adopt_upstreams(runner.for_each_result(upstream))
+    return _select(runner.backward(inputs, addresses, state, *upstreams, wanted, memo), chosen)
 
 
 @untraced
@@ -73,7 +71,8 @@ def vjp(
 ) -> tuple[Array, Callable[[Array], tuple[Array, ...]]]:
     """Calls `op`, and returns its result with the function that differentiates it.
 
-    `pullback(upstream)` takes a number, or an array shaped like the result, and returns a tuple
+    `pullback(upstream)` takes a number, or an array shaped like the result (of several results, a
+    tuple with one or None for each), and returns a tuple
     with the gradient of each positional argument, or None for one that has none. It can be called
     again. It reads the arguments, so leave them unchanged until then.
 
@@ -94,11 +93,10 @@ def vjp(
     chosen, wanted = _inputs_at(bind, call[0], len(args), range(len(args)))
     (backend := backend_for(call)).refuse_tracers("vjp")
     runner, inputs, addresses = prepare(backend, call)
-    wanted = tuple(runner.differentiable.intersection(wanted))
-    result, state, pending, _ = runner.forward(inputs, addresses, wanted)
-    return result, functools.partial(
-        _pull_back, runner.backend, call, state, pending, wanted, chosen
-    )
+    wanted = tuple([index for index in wanted if index in runner.differentiable])
+    results, state, memo = runner.forward(inputs, addresses, wanted)
+    pullback = functools.partial(_pull_back, runner.backend, call, state, memo, wanted, chosen)
+    return runner.op.packed(results), pullback
 
 
 def value_and_grad(
@@ -129,18 +127,21 @@ def value_and_grad(
         chosen, wanted = _inputs_at(bind, call[0], len(args), positions)
         (backend := backend_for(call)).refuse_tracers("value_and_grad")
         runner, inputs, addresses = prepare(backend, call)
-        wanted = tuple(runner.differentiable.intersection(wanted))
-        if shape := runner.outputs.result.shape:
+        wanted = tuple([index for index in wanted if index in runner.differentiable])
+        if runner.result_strides != [()]:
+            shapes = " and ".join(str(spec.shape) for spec in runner.outputs.results)
             raise ValueError(
-                f"value_and_grad needs a scalar, but {runner.op.name} returns shape {shape} here: "
+                f"value_and_grad needs a scalar, but {runner.op.name} returns shape {shapes} here: "
                 f"choose another reduction, or use vjp"
             )
-        result, state, pending, _ = runner.forward(inputs, addresses, wanted, 1.0)
-        if pending[0] and not runner.op.rescales:
-            gradients = pending[0][0]
+        (result,), state, memo = runner.forward(inputs, addresses, wanted, 1.0)
+        if memo.early and not runner.rescales:
+            gradients: Gradients = [None] * len(inputs)
+            for place, index in enumerate(wanted):
+                gradients[index] = memo.early[place]
         else:
-            one = runner.adopt_upstream(1.0)
-            gradients = runner.backward(inputs, addresses, state, *one, wanted, pending)
+            one = runner.adopt_upstreams([1.0])
+            gradients = runner.backward(inputs, addresses, state, *one, wanted, memo)
         selected = _select(gradients, chosen)
         return result, selected if several else selected[0]
 

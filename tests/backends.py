@@ -105,7 +105,10 @@ class Torch(Backend):
     def vjp(self, op, args, wrt=(0,), **kwargs):
         inputs = [args[i].requires_grad_() for i in wrt]
         result = op(*args, **kwargs)
-        return result, lambda up: torch.autograd.grad(result, inputs, up, retain_graph=True)
+        return (
+            result,
+            lambda up: inputs and torch.autograd.grad(result, inputs, up, retain_graph=True),
+        )
 
 
 class Plain(Backend):

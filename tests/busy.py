@@ -7,7 +7,7 @@ import torch
 
 from cupy_losses.interop.checking import Checking
 from cupy_losses.interop.mailbox import Ticket
-from cupy_losses.interop.reports import FINISHED, KEPT, STATE
+from cupy_losses.interop.reports import COUNT, FINISHED, STATE
 from cupy_losses.kernels_cu.runtime.device import NOT_READY
 from cupy_losses.kernels_cu.simulator import Simulator
 
@@ -67,7 +67,7 @@ def busy_stream(device):
         return finish(self, ticket, *rest)
 
     def draining_wait(self, its_stream, word=FINISHED):
-        if word == KEPT or not self.words[word]:
+        if word == COUNT or not self.words[word]:
             stream.drain()
         wait(self, its_stream, word)
 

@@ -36,10 +36,23 @@ def kl_div_with_logits(student, teacher, **options):
     return jsd_with_logits(student, teacher, beta=0, **options)
 
 
-def token_log_probs(logits, tokens, *, temperature=1.0, ignore_index=-100, **_):
-    kept = tokens != ignore_index
-    picked = (logits / temperature).log_softmax(-1).gather(-1, (tokens.long() * kept)[..., None])
-    return picked[..., 0] * kept
+def token_stats(logits, tokens, *, temperature=1.0, softcap=None, ignore_index=-100, **_):
+    if softcap:
+        logits = (softcap * (logits / softcap).tanh()).masked_fill(logits.isneginf(), -torch.inf)
+    z, has_several = logits / temperature, tokens.ndim == logits.ndim
+    listed = tokens.long() if has_several else tokens.long()[..., None]
+    kept, logs = listed != ignore_index, z.log_softmax(-1)
+    log_prob = logs.gather(-1, listed * kept).masked_fill(~kept, 0)
+    entropy = -(logs.exp() * logs.masked_fill(logs.isneginf(), 0)).sum(-1)
+    return (
+        log_prob.view(tokens.shape),
+        *(each.masked_fill(~kept.any(-1), 0) for each in (entropy, z.logsumexp(-1))),
+        (listed == z.argmax(-1, keepdim=True)).view(tokens.shape),
+    )
+
+
+def token_log_probs(logits, tokens, **options):
+    return token_stats(logits, tokens, **options)[0]
 
 
 def causal_lm_loss(logits, labels, vocab_size=None, num_items_in_batch=None, **options):

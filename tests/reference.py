@@ -74,6 +74,19 @@ def info_nce_loss(query, keys, scale=20.0, symmetric=False):
     return (loss + F.cross_entropy(logits[:, : len(query)].T, labels)) / 2 if symmetric else loss
 
 
+def ranking_metrics(scores, relevant, lengths=None):
+    """By a sort in plain Python."""
+    size, found = scores.shape[-1], []
+    scores, relevant = (t.reshape(-1, size).tolist() for t in (scores, relevant))
+    lengths = [size] * len(scores) if lengths is None else lengths.flatten().tolist()
+    for pool, marks, length in zip(scores, relevant, lengths, strict=True):
+        ranked = sorted((-pool[i], marks[i] > 0) for i in range(length))
+        if ranks := [rank for rank, (_, hit) in enumerate(ranked, 1) if hit]:
+            precision = sum(hits / rank for hits, rank in enumerate(ranks, 1)) / len(ranks)
+            found.append([ranks[0] == 1, 1 / ranks[0], precision])
+    return torch.tensor(found, dtype=torch.float64).view(-1, 3).mean(0)
+
+
 def _in_float64(value):
     is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
     return value.detach().double().clone() if is_float else value
@@ -84,7 +97,7 @@ def differentiate(reference, args, upstream=None, wrt=(0,), **kwargs):
     inputs = [args[i].requires_grad_() for i in wrt]
     result = reference(*args, **{name: _in_float64(value) for name, value in kwargs.items()})
     upstream = torch.ones_like(result) if upstream is None else upstream.double()
-    return result.detach(), torch.autograd.grad(result, inputs, upstream)
+    return result.detach(), wrt and torch.autograd.grad(result, inputs, upstream)
 
 
 def assert_close(actual, expected, tolerance=None):

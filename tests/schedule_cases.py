@@ -1,12 +1,15 @@
 """Inputs that reach each form of each schedule."""
 
 from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 
 import cupy_losses as cl
+from cupy_losses.engine.loss_kernel import LossKernel
+from cupy_losses.interop import prepare
 from cupy_losses.interop.dispatch import backend_for, binders
-from cupy_losses.interop.prepare import prepare
+from cupy_losses.interop.plan import Plan
 from tests.layouts import channels_last, contiguous, offset, sliced, stepped, transposed
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -29,7 +32,7 @@ class Case:
     name: str  # starts with the schedule
     shape: tuple
     dtype: torch.dtype
-    expect: dict  # on an H100: fields of the Schedule, or of its settings
+    expect: dict  # on an H100: fields of the Schedule, or of its policy
     layout: object = contiguous
     device: dict = field(default_factory=dict)
     soft: torch.dtype | None = None
@@ -48,9 +51,20 @@ class Case:
         return (logits, target, weight), dict(EVERY_OPTION) if self.every_option else {}
 
 
-def plan_of(*args, **kwargs):
-    call = binders[cl.cross_entropy](*args, **kwargs)
-    return prepare(backend_for(call), call)[0].plan
+def kernel_of(*args, op=cl.cross_entropy, **kwargs):
+    """The last LossKernel that a call plans. Nothing is compiled or launched."""
+    call = binders[op](*args, **kwargs)
+    prepare._runner.cache_clear()
+    runner, init, found = prepare.prepare(backend_for(call), call)[0], LossKernel.__init__, []
+
+    def spy(self, *args):
+        found.append(self)
+        init(self, *args)
+
+    with mock.patch.object(LossKernel, "__init__", spy), mock.patch.object(Plan, "bind"):
+        runner._plan_forward(())
+    prepare._runner.cache_clear()
+    return found[-1]
 
 
 CASES = [
@@ -64,12 +78,12 @@ CASES = [
     Case("rows kept in shared memory", (4, 40000), BF16, {"kLooped": True, "cluster": 1}),
     Case("rows kept in shared memory, odd", (9, 50257), BF16, {"cluster": 1}, device=FEW_BLOCKS),
     Case("rows kept in shared memory, sliced", (9, 5003), F16, {"kLooped": True}, sliced),
-    Case("rows of the largest block", (3, 128256), BF16, {"threads": 1024, "cluster": 1}),
+    Case("rows of the largest block", (3, 128256), BF16, {"kThreads": 1024, "cluster": 1}),
     Case("rows of a cluster", (3, 262144), BF16, {"cluster": 8}, device=FEW_BLOCKS),
     Case("rows of a cluster, odd", (3, 131075), F32, {"cluster": 8}, every_option=True),
-    Case("rows too long for a cluster", (3, 900001), F32, {"cluster": 8, "threads": 1024}),
+    Case("rows too long for a cluster", (3, 900001), F32, {"cluster": 8, "kThreads": 1024}),
     Case("rows streamed without clusters", (3, 131075), BF16, {"cluster": 1}, device=T4),
-    Case("rows on a tiny device", (1100, 32), F32, {"threads": 64}, device=TINY),
+    Case("rows on a tiny device", (1100, 32), F32, {"kThreads": 64}, device=TINY),
     Case("rows of probabilities", (5, 9001), BF16, {"kLooped": True}, soft=F32, every_option=True),
     Case("rows of narrower probabilities", (3, 9001), F32, {"kLooped": True}, soft=BF16),
     Case("rows of aligned probabilities", (5, 512), F32, {"kAligned": True}, soft=F16),
@@ -81,13 +95,11 @@ CASES = [
         "tiles of shared rows", (2, 150, 9, 7), F16, {"kSplit": 8}, channels_last, every_option=True
     ),
     Case("tiles of probabilities", (301, 37), F64, {"kSplit": 2}, soft=F32, every_option=True),
-    Case("pixels, packed", (3, 19, 12, 20), F32, {"entry_suffix": "_packed", "kSplit": 1}),
-    Case("pixels of short rows with gaps", (301, 3), F64, {"entry_suffix": ""}, sliced),
-    Case("pixels, odd", (3, 19, 13, 21), F32, {"entry_suffix": "", "kSplit": 1}),
-    Case(
-        "pixels of a volume", (2, 14, 6, 5, 4), F16, {"entry_suffix": "_packed"}, every_option=True
-    ),
-    Case("pixels, sliced", (2, 3, 21, 31), F64, {"entry_suffix": ""}, sliced, device=TINY),
+    Case("pixels, packed", (3, 19, 12, 20), F32, {"kernel": "loss_packed", "kSplit": 1}),
+    Case("pixels of short rows with gaps", (301, 3), F64, {"kernel": "loss"}, sliced),
+    Case("pixels, odd", (3, 19, 13, 21), F32, {"kernel": "loss", "kSplit": 1}),
+    Case("pixels of a volume", (2, 14, 6, 5, 4), F16, {"kernel": "loss_packed"}, every_option=True),
+    Case("pixels, sliced", (2, 3, 21, 31), F64, {"kernel": "loss"}, sliced, device=TINY),
     Case(
         "pixels, split", (2, 150, 14, 30), BF16, {"kSplit": 8, "kLooped": False}, device=FEW_BLOCKS
     ),

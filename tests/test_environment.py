@@ -16,7 +16,9 @@ import cupy_losses as cl
 from cupy_losses import nn
 from cupy_losses.interop.arrays import blas
 from cupy_losses.interop.context import Context
-from cupy_losses.interop.torch.backend import OLDEST_TORCH, TorchBackend
+from cupy_losses.interop.spec import dense
+from cupy_losses.interop.torch import OLDEST_TORCH
+from cupy_losses.interop.torch.backend import TorchBackend
 from cupy_losses.kernels_cu.runtime.limits import DeviceLimits, require_supported
 from tests.backends import CUPY, needs_gpu
 from tests.custom.test_kernel import SOURCE
@@ -83,14 +85,13 @@ def test_a_handle_goes_to_the_cublas_that_made_it(tmp_path, monkeypatch):
         command = ["c++", "-shared", "-fPIC", f"-Wl,-soname,{name}", "-xc++", "-", "-o", name]
         subprocess.run(command, input=source, text=True, cwd=tmp_path, check=True)
         ctypes.CDLL(tmp_path / name)
-    square = blas.matrix(2, 2, "float32")
+    square = dense((1, 2, 2), "float32")
     monkeypatch.setattr(TorchBackend, "blas_handle", lambda *_: 1)
+    monkeypatch.setattr(TorchBackend, "allows_tf32", lambda *_: True)
     for version, capability in ((98, (7, 5)), (99, (8, 0))):
         monkeypatch.setattr(torch.version, "cuda", f"{version}.1")
         limits = replace(DeviceLimits("a card"), compute_capability=capability)
-        found = blas.blas_for(
-            Context(TorchBackend(), 0, SimpleNamespace(limits=limits)), 0, tf32=True
-        )
+        found = blas.blas_for(Context(TorchBackend(), 0, SimpleNamespace(limits=limits)), 0, "rnn")
         assert found.tf32 == (capability >= (8, 0))
         with pytest.raises(RuntimeError, match=f"status {version}"):
             blas.Product(square, square, square)(found, 0, 0, 0)

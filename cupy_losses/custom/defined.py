@@ -7,11 +7,11 @@ import inspect
 import keyword
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..interop.dispatch import binders, run
 from ..interop.dynamo import with_own_code
-from ..interop.op import Array, Call, Op
+from ..interop.op import AnyOp, Array, Call
 
 _IDENTIFIER = re.compile(r"[A-Za-z](?:_?[A-Za-z0-9])*_?")
 _CPP_KEYWORDS = frozenset(
@@ -48,21 +48,29 @@ def digest(*definition: object) -> str:
     return hashlib.sha256(repr(definition).encode()).hexdigest()[:16]
 
 
+def named_tuple(fields: Mapping[str, Any]) -> Any:
+    """The type of the inputs, or of the options, of a user's op."""
+    return NamedTuple("Fields", list(fields.items()))
+
+
 class DefinedOp:
-    """Takes the inputs, by position or by name, and then keywords. It pickles as its definition."""
+    """Takes the inputs, by position or by name, and then keywords. It pickles as its definition.
+
+    The `params` among the keywords may follow the inputs by position, for `vjp` to reach them."""
 
     def __init__(
         self,
-        op: Op,
+        op: AnyOp,
         inputs: tuple[str, ...],
         defaults: Mapping[str, Any],
         to_call: Callable[[dict[str, Any]], Call],
         definition: Callable[[], DefinedOp],
+        params: tuple[str, ...] = (),
     ) -> None:
-        defaults, names = dict(defaults), {*inputs, *defaults}
+        defaults, names, in_order = dict(defaults), {*inputs, *defaults}, inputs + params
 
         def bind(*args: Array, **kwargs: Any) -> Call:
-            given = dict(zip(inputs, args))  # noqa: B905
+            given = dict(zip(in_order, args))  # noqa: B905
             values = {**defaults, **given, **kwargs}
             is_once = len({**given, **kwargs}) == len(args) + len(kwargs)
             if not is_once or len(values) != len(names) or not all(n in values for n in inputs):
@@ -73,8 +81,14 @@ class DefinedOp:
             return to_call(values)
 
         make = inspect.Parameter
-        parameters = [make(name, make.POSITIONAL_OR_KEYWORD) for name in inputs]
-        parameters += [make(name, make.KEYWORD_ONLY, default=v) for name, v in defaults.items()]
+        parameters = [
+            make(
+                name,
+                make.POSITIONAL_OR_KEYWORD if name in in_order else make.KEYWORD_ONLY,
+                default=defaults.get(name, make.empty),
+            )
+            for name in dict.fromkeys([*in_order, *defaults])
+        ]
         signature = self.__signature__ = bind.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         self._bind = binders[self] = bind
         self._definition, self.__name__ = definition, op.name

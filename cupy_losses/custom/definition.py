@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..engine import checks
-from ..interop.op import Options, Outputs, Specs
+from ..interop.op import Options, Outputs
 from ..interop.spec import FLOATS, ITEMSIZE, Spec, count, dense
 from .defined import check_names
 from .kernel import Kernel
@@ -47,7 +47,8 @@ class Definition:
             "the shapes of inputs", (w.removeprefix("*") for w in sorted(words)), taken
         )
         numbers += check_names("params", self.params, taken)
-        self.check_params(tuple(self.params.values()))
+        for name, value in self.params.items():
+            checks.plain_number(name, value)
         for name, rule in self.written.items():
             for word in () if callable(rule) else _words(name, rule):
                 if word not in words and not word.isdecimal():
@@ -75,10 +76,6 @@ class Definition:
                     raise ValueError(f"{kernel.name} must take the array {name}")
         if not set(gradients) & set(pointers_of(self.backward)):
             raise ValueError(f"{self.backward.name} must take at least one of {list(gradients)}")
-
-    def check_params(self, options: Options) -> Options:
-        pairs = zip(self.params, options, strict=True)
-        return tuple([checks.plain_number(name, value) for name, value in pairs])
 
     def sizes(self, specs: Sequence[Spec]) -> Sizes:
         sizes: Sizes = {}
@@ -130,18 +127,11 @@ class Definition:
                 arrays[f"grad_{name}"] = arrays[name]
         return arrays, numbers
 
-    def saved_offsets(self, arrays: Mapping[str, Spec]) -> tuple[dict[str, int], int]:
-        """Where each saved array starts in the state, and where they end."""
-        offsets, end = {}, 0
-        for name in list(self.written)[:-1]:
-            offsets[name] = end
-            end += (count(arrays[name].shape) * ITEMSIZE[arrays[name].dtype] + 15) // 16 * 16
-        return offsets, end
-
-    def describe(self, specs: Specs, options: Options) -> Outputs:
-        arrays, _ = self.arrays([spec for spec in specs if spec])
-        gradients = tuple(arrays.get(f"grad_{name}") for name in self.inputs)
-        return Outputs(arrays["out"], self.saved_offsets(arrays)[1], gradients)
+    def describe(self, specs: Sequence[Spec], _: Options) -> Outputs:
+        arrays = self.arrays(specs)[0]
+        gradients = [arrays.get(f"grad_{name}") for name in self.inputs]
+        saved = {name: arrays[name] for name in list(self.written)[:-1]}
+        return Outputs((arrays["out"],), gradients, saved)
 
 
 def pointers_of(kernel: Kernel) -> dict[str, str]:

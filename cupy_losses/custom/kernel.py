@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..engine import checks
-from ..engine.schedules import ceil_div
+from ..engine.schedules.layout import ceil_div
 from ..interop.arrays.backend import Backend, library_of, place_name
 from ..interop.context import Context, context_of
 from ..interop.dispatch import backend_of

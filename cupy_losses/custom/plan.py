@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from ..interop.context import Context
-from ..interop.op import Array, Backward, Forward, Options, Outputs, Specs, TwoPassPlan
-from ..interop.spec import count, is_laid_out_like
-from ..kernels_cu.runtime.device import Stream
+from ..interop.plan import Frame, Plan
+from ..interop.spec import Spec, count, is_laid_out_like
 from .definition import Definition, LaunchRule, pointers_of
-from .kernel import Geometry, Kernel, geometry_of, thread_count
+from .kernel import Geometry, geometry_of, thread_count
 
 
 def _geometry(rule: LaunchRule | None, sizes: Mapping[str, int], default: int) -> Geometry:
@@ -18,85 +16,52 @@ def _geometry(rule: LaunchRule | None, sizes: Mapping[str, int], default: int) -
     return geometry_of(*chosen) if isinstance(chosen, tuple | list) else thread_count(chosen)
 
 
-class CustomPlan(TwoPassPlan):
-    def __init__(
-        self,
-        definition: Definition,
-        context: Context,
-        specs: Specs,
-        options: Options,
-        outputs: Outputs,
-    ) -> None:
-        self._definition, self._context = definition, context
-        given = [spec for spec in specs if spec]
-        self._arrays, sizes = arrays, _ = definition.arrays(given)
-        self._numbers = {**sizes, **dict(zip(definition.params, options, strict=True))}
-        self._saved = definition.saved_offsets(arrays)[0]
-        self._is_usable = [
-            # C++ takes a bool's byte for 0 or 1, which a copy makes sure of.
-            spec.dtype != "bool" and not spec.misalignment and is_laid_out_like(spec, arrays[name])
-            for name, spec in zip(definition.inputs, given, strict=True)
-        ]
-        dtypes = {name: spec.dtype for name, spec in arrays.items()}
-        largest = max(
-            count(spec.shape) for name, spec in arrays.items() if name.startswith("grad_")
+def plan_kernels(definition: Definition, plan: Plan, inputs: Any, options: Any) -> None:
+    (arrays, sizes), context = definition.arrays(inputs), plan.context
+    numbers, fill = sizes | options._asdict(), context.backend.fill
+    dtypes = {name: spec.dtype for name, spec in arrays.items()}
+    largest = max(count(spec.shape) for name, spec in arrays.items() if name.startswith("grad_"))
+    geometries = (
+        _geometry(definition.forward_launch, sizes, count(arrays["out"].shape)),
+        _geometry(definition.backward_launch, sizes, largest),
+    )
+    kernels = definition.forward, definition.backward
+    for each in kernels:  # so that forward already refuses what backward would
+        each.convert(
+            each.deduce(dtypes), [numbers.get(p.name, 0) for p in each.signature.parameters]
         )
-        self._forward = (
-            definition.forward,
-            _geometry(definition.forward_launch, sizes, count(outputs.result.shape)),
-            definition.forward.deduce(dtypes),
-        )
-        self._backward = (
-            definition.backward,
-            _geometry(definition.backward_launch, sizes, largest),
-            definition.backward.deduce(dtypes),
-        )
-        # A plan with a bad number must not be cached: 2.0 would also answer for 2.
-        for kernel, _, types in (self._forward, self._backward):
-            kernel.convert(
-                types, [self._numbers.get(p.name, 0) for p in kernel.signature.parameters]
-            )
+    kernel, geometry = kernels[plan.is_backward], geometries[plan.is_backward]
+    types = kernel.deduce(dtypes)
 
-    def _launch(
-        self,
-        step: tuple[Kernel, Geometry, dict[str, str]],
-        stream: Stream,
-        inputs: Sequence[Array],
-        state: int,
-        more: dict[str, Array],
-    ) -> list[Array]:
-        (kernel, geometry, types), context = step, self._context
-        taken = pointers_of(kernel)
-        for name, array, usable in zip(
-            self._definition.inputs, inputs, self._is_usable, strict=True
-        ):
-            if name in taken:
-                more[name] = array if usable else context.filled(self._arrays[name], array)
-        values: dict[str, Any] = {name: context.backend.address(a) for name, a in more.items()}
-        values |= self._numbers | {name: state + offset for name, offset in self._saved.items()}
-        # A grid that is empty because the arrays are has nothing to do.
-        if (
-            isinstance(geometry, int)
-            or 0 not in geometry[0]
-            or all(0 not in a.shape for a in more.values())
-        ):
-            arguments = [values[parameter.name] for parameter in kernel.signature.parameters]
-            kernel.launch_at(context, stream, geometry, types, arguments)
-        return list(more.values())
+    def usable(name: str, spec: Spec) -> Spec:
+        """C++ takes a bool's byte for 0 or 1, which a copy makes sure of."""
+        if spec.dtype != "bool" and not spec.misalignment and is_laid_out_like(spec, arrays[name]):
+            return spec
+        copy = plan.array(arrays[name])
+        plan.do(lambda frame: fill(frame.array(copy), frame.array(spec)))
+        return copy
 
-    def forward(self, call: Forward) -> list[Array]:
-        given, out, state = call.input_arrays, call.result_array, call.state
-        for array in (out, state) if self._saved else (out,):
-            self._context.backend.fill(array, 0)
-        return self._launch(self._forward, call.stream, given, call.saved, {"out": out})
+    read = inputs._asdict() | {"grad_out": plan.direction.upstream}
+    given = {name: usable(name, read[name]) for name in pointers_of(kernel) if name in read}
+    written = {"out": plan.results[0]} if plan.results else {}
+    for name, gradient in plan.gradients._asdict().items():
+        if gradient and plan.is_backward:  # the kernel writes it, wanted or not
+            written[f"grad_{name}"] = gradient if gradient.at else plan.array(gradient)
+    zeroed = [*written.values(), *([] if plan.is_backward else plan.saved.values())][
+        : len(written) + 1
+    ]
+    given |= written
+    # A grid that is empty because the arrays are has nothing to do.
+    is_idle = not isinstance(geometry, int) and 0 in geometry[0]
+    is_idle &= any(0 in spec.shape for spec in given.values())
+    given |= plan.saved
 
-    def backward(self, call: Backward) -> list[Array]:
-        given, grad_out, wanted = call.input_arrays, call.upstream_array, call.gradient_arrays
-        if not call.upstream_stride or call.upstream & 15:
-            grad_out = self._context.filled(self._arrays["out"], grad_out)
-        more = {"grad_out": grad_out}
-        for name, gradient in zip(self._definition.inputs, wanted, strict=True):
-            if spec := self._arrays.get(f"grad_{name}"):  # the kernel writes it, wanted or not
-                more[f"grad_{name}"] = self._context.empty(spec) if gradient is None else gradient
-                self._context.backend.fill(more[f"grad_{name}"], 0)
-        return self._launch(self._backward, call.stream, given, call.saved, more)
+    def launch(frame: Frame) -> None:
+        for spec in zeroed:  # of which a saved one stands for them all
+            fill(frame.array(spec), 0)
+        values = numbers | {name: frame[spec] for name, spec in given.items()}
+        arguments = [values[parameter.name] for parameter in kernel.signature.parameters]
+        if not is_idle:
+            kernel.launch_at(context, frame.values[0], geometry, types, arguments)
+
+    plan.do(launch)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import uuid
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
-from ..interop.op import Call, Op
-from .defined import DefinedOp, digest
+from ..engine import checks
+from ..interop.op import OPS, Call, Op
+from ..interop.spec import Spec
+from .defined import DefinedOp, digest, named_tuple
 from .definition import Definition, LaunchRule, ShapeRule
 from .kernel import Kernel
-from .plan import CustomPlan
+from .plan import plan_kernels
 
 
 def define_op(
@@ -87,16 +89,15 @@ def define_op(
         forward.key, backward.key, inputs, arrays, params, has_functions and uuid.uuid4()
     )
     names, keywords = tuple(inputs), tuple(definition.params)
-    op = Op(
+    Op(
         forward.name,
-        inputs=names,
-        required=len(names),
-        numbers=(),
-        check=definition.check_params,
-        describe=definition.describe,
-        plan=partial(CustomPlan, definition),
+        named_tuple(dict.fromkeys(names, Spec)),
+        named_tuple(dict.fromkeys(keywords, Annotated[float, checks.plain_number])),
+        definition.describe,
+        partial(plan_kernels, definition),
         identity=identity,
-    ).registered()
+    )
+    op = OPS[forward.name + identity]  # equal definitions share one, and so its plans
 
     def to_call(values: dict[str, Any]) -> Call:
         return op, tuple([values[n] for n in names]), tuple([values[n] for n in keywords]), False

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from math import inf
-from typing import Any
+from typing import Annotated, Any
 
-from ..interop.spec import FLOATS, INTEGERS, Spec
+from ..interop.spec import FLOATS, INTEGERS, NUMERIC, Spec, count
 
 REDUCTIONS = ("mean", "sum", "none")
 CHECKS = ("auto", "now", "deferred")
+LARGEST_OPTION = 1e30  # leaves room in float32
 
 
 def one_of(name: str, value: object, choices: tuple[str, ...]) -> str:
@@ -52,10 +53,6 @@ def positive(name: str, value: Any) -> float:
     return checked
 
 
-def temperature(value: Any) -> float:
-    return number("temperature", value, 1e-12, 1e12)
-
-
 def plain_number(name: str, value: Any) -> float:
     """A Python bool, int or float."""
     if isinstance(value, bool):
@@ -68,6 +65,58 @@ def number_or_array(name: str, value: Any) -> Any:
     if value is None:
         raise TypeError(f"{name} must be a number or an array, but is None")
     return float(value) if isinstance(value, int | float | numbers.Real) else value
+
+
+Checker = Callable[[str, Any], Any]
+
+
+def between(low: float, high: float) -> Checker:
+    return lambda name, value: number(name, value, low, high)
+
+
+def among(choices: tuple[str, ...]) -> Checker:
+    return lambda name, value: one_of(name, value, choices)
+
+
+def at_least(least: int) -> Checker:
+    def check(name: str, value: Any) -> int:
+        if (checked := integer(name, value)) < least:
+            wanted = "positive" if least == 1 else f"at least {least}"
+            raise ValueError(f"{name} must be {wanted}, but is {checked}")
+        return checked
+
+    return check
+
+
+def none_or(check: Checker) -> Checker:
+    return lambda name, value: None if value is None else check(name, value)
+
+
+temperature = between(1e-12, 1e12)
+
+# The types of options that several ops have.
+Integer = Annotated[int, integer]
+Flag = Annotated[bool, flag]
+Share = Annotated[float, between(0, 1)]
+Factor = Annotated[float, between(0, LARGEST_OPTION)]
+Temperature = Annotated[float, temperature]
+Cap = Annotated[float | None, none_or(between(1e-30, LARGEST_OPTION))]
+ReductionName = Annotated[str, among(REDUCTIONS)]
+CheckMode = Annotated[str, among(CHECKS)]
+
+
+def normalizer(value: Any, reduction: str, name: str = "normalizer") -> Any:
+    """A number as a float. An array is for `require_one_value`."""
+    if value is not None and reduction != "mean":
+        raise ValueError(f"{name} needs reduction='mean', but reduction is {reduction!r}")
+    return number(name, value, 0, LARGEST_OPTION) if is_number(value) else value
+
+
+def require_one_value(name: str, spec: Spec | None) -> None:
+    if spec and not spec.is_number:
+        require_dtype(name, spec, NUMERIC, "an integer or a float")
+        if count(spec.shape) != 1:
+            raise ValueError(f"{name} must be one value, but has shape {spec.shape}")
 
 
 def listed(specs: Mapping[str, Spec]) -> str:

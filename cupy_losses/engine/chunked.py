@@ -1,242 +1,296 @@
-"""The launches of linear_cross_entropy: the list of kept rows, the chunks, and the rescaling."""
+"""A loss on the rows of a matrix product, a chunk of rows at a time, so that the whole product
+never exists. Only the kept rows are multiplied: kept_rows.cu gives each row a slot, those first.
+"""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Collection, Hashable
-from functools import lru_cache, partial
-from typing import Any
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
 
-from ..interop.arrays.blas import as_matrix, blas_for, matrix
-from ..interop.context import Context
-from ..interop.op import Addresses, Array, Backward, Forward, Options, Outputs, Specs
-from ..interop.spec import ITEMSIZE, Spec, count, dense, is_laid_out_like, offsets_of
-from ..kernels_cu.runtime.device import Launch
-from ..kernels_cu.runtime.sources import Program
-from . import checks
-from .chunks import Chunk, Layer, chunk_sizes, default_rows
-from .grid import block_for, total_launcher
-from .labels import LabelCheck, checked_type, label_fields, label_rule
-from .schedules import ceil_div
-from .softmax import Settings, variant_of
+from ..interop.arrays.blas import as_matrix, matrix, multiply_along, transposed
+from ..interop.op import Check, Outputs
+from ..interop.plan import Direction, Frame, Plan
+from ..interop.spec import ITEMSIZE, Spec, Specs, count, dense, is_laid_out_like
+from ..kernels_cu.runtime.arguments import Slot, Value
+from ..kernels_cu.runtime.sources import Program, program_of
+from .labels import LabelCheck, header
+from .positions import axes_of, encode
+from .schedules.layout import block_for, ceil_div, grid_for, power_of_two
+from .sums import sum_blocks
 
-_INPUT, _WEIGHTS, _BIAS = _DIFFERENTIABLE = 0, 1, 3
+_TILE = 256  # rows; cuBLAS wastes the rest of a tile
+_LEAST_STEP = 64  # the last chunk is a multiple, so that few sizes need a plan
 _FEW_CLASSES = 512  # moving the rows costs more than cuBLAS loses on misaligned ones
 _FEW_CHUNKS = 4  # each adds a rounding to a half-precision sum
-_LIST_FIELDS = "labels", "weight", "header", "factor", "rows", "slot_labels", "counts", "mailbox"
-_LOSS_FIELDS = "rows", "slot_labels", "losses", "header", "result", "sums"
-
-# How many rows a call kept, by the id of its state's owner. A backward that finds no entry, such as
-# one whose state was offloaded, skips no rows.
-_kept: dict[int, int] = {}
 
 
-def saved_offsets(rows: int) -> list[int]:
-    """Of the label check's header, the factor, and each slot's row and label."""
-    return offsets_of(32, 8, 4 * rows, 4 * rows)
+class Projection(NamedTuple):
+    """input @ weights.T + bias. Gradients come in the same order."""
+
+    input: Spec
+    weights: Spec
+    bias: Spec | None
 
 
-def early_specs(gradients: Specs, chunk_rows: int | None) -> Specs:
-    """Where the gradients add up. No scale suits all of them in float16, so those stay wide."""
-    input, weights, _, bias, _, _ = gradients
-    assert input is not None
-    assert weights is not None
-    acc, is_narrow = checks.accumulator(input), input.dtype == "float16"
-    is_many = input.dtype == "bfloat16" and (
-        count(input.shape[:-1]) > _FEW_CHUNKS * (chunk_rows or default_rows(weights))
-    )
-    return (
-        input._replace(dtype=acc) if is_narrow else input,
-        weights._replace(dtype=acc) if is_narrow or is_many else weights,
-        None,
-        bias and bias._replace(dtype=acc),
-        None,
-        None,
-    )
+class Chunk(NamedTuple):
+    """What the loss of a chunk's rows works on."""
+
+    logits: Spec
+    gradient: Spec  # the same memory; without an address if it is not wanted
+    labels: Spec  # checked
+    header: Spec
+    direction: Direction  # of an unreduced loss
 
 
-class OutputLayerPlan:
-    guess_key: Hashable = None
-    only_launches = False
+def default_rows(weights: Spec, is_direct: bool = False) -> int:
+    """Products of under 2048 rows are slow, and so are many small ones for the host."""
+    (classes, features), size = weights.shape, ITEMSIZE[weights.dtype]
+    usual = 4096 if classes * size <= 2**18 else 2048
+    moved = 0 if is_direct else 3 * features
+    return max(usual, 2**27 // ((classes + moved + 8) * size) // _TILE * _TILE)
 
-    def __init__(self, context: Context, specs: Specs, options: Options, outputs: Outputs) -> None:
-        input, weights, target, _, weight, normalizer = specs
-        assert input is not None
-        assert weights is not None
-        assert target is not None
-        device, settings, dtype = context.device, Settings(*options[:-1]), input.dtype
-        (classes, features), rows = weights.shape, count(target.shape)
-        self._context, self._rows = context, rows
-        self._most = [
-            options[-1] or default_rows(weights, is_direct) for is_direct in (False, True)
+
+def chunk_sizes(kept: int, rows: int, most: int) -> list[int]:
+    """About equal, and covering the first `kept` of `rows`."""
+    size = ceil_div(kept, ceil_div(kept, most))
+    size = min(size + -size % _TILE, most)
+    whole, rest = divmod(kept - 1, size)
+    return [size] * whole + [min(rest + 1 + (-rest - 1) % _LEAST_STEP, size, rows - whole * size)]
+
+
+def _pitch(length: int) -> int:
+    return length + -length % 64
+
+
+class Chunked(NamedTuple):
+    products: Projection
+    kept_rows: LabelCheck
+    row_loss: Callable[[Plan, Chunk], None]
+    chunk_rows: int | None
+    steepest: float = 0.0  # bounds what a logit's gradient can have beyond its class's weight
+
+    @property
+    def rows(self) -> int:
+        return count(self.products.input.shape[:-1])
+
+    @property
+    def is_reduced(self) -> bool:
+        return self.kept_rows.reduction.name != "none"
+
+    def sums(self) -> list[Spec | None]:
+        """Where the gradients add up. No scale suits all of them in float16, so those stay wide."""
+        (input, weights, bias), acc = self.products, self.kept_rows.accumulator
+        is_narrow = input.dtype == "float16"
+        is_many = input.dtype == "bfloat16" and (
+            self.rows > _FEW_CHUNKS * (self.chunk_rows or default_rows(weights))
+        )
+        return [
+            dense(input.shape, acc if is_narrow else input.dtype),
+            dense(weights.shape, acc if is_narrow or is_many else input.dtype),
+            bias and dense(bias.shape, acc),
         ]
-        self._has_logits = rows * classes > 0
-        self._reduced = reduced = settings.reduction != "none"
-        self.one_pass: Collection[int] = _DIFFERENTIABLE if reduced else ()
-        self._saved = saved_offsets(rows)[:-1]
-        self._size = ITEMSIZE[outputs.result.dtype]
-        self._label_size = ITEMSIZE[checked_type(classes)]
 
-        variant = variant_of((input, target, weight, normalizer), classes, False, settings)
-        needed = "Real", "Acc", "Label", "Checked", "Weight", "Normalizer", "kWeighted"
-        program = Program(
-            "ops/kept_rows.cu", (*((n, variant[n]) for n in needed), ("kOperands", 1))
-        )
-        rule = label_rule(target, classes, settings.ignore_index)
-        weight_stride = weight.strides[0] if weight else 0
-        self._check = LabelCheck(
-            device,
-            program,
-            target,
-            rule,
-            weight_stride,
-            reduced=reduced,
-            divide_by_weight=settings.reduction == "mean" and normalizer is None,
-            zero_if_none_kept=normalizer is not None,
+    def describe(self, check: str) -> Outputs:
+        acc, labels = self.kept_rows.accumulator, self.kept_rows.labels
+        return Outputs(
+            (dense(() if self.is_reduced else labels.array.shape, acc),),
+            [spec and dense(spec.shape, spec.dtype) for spec in self.products],
+            {
+                "header": header(acc),
+                "factor": dense((), acc),  # from the early gradients to those for an upstream 1
+                "rows": dense((self.rows,), "int32"),
+                "slot_labels": dense((self.rows,), labels.checked.dtype),
+            },
+            self.sums() if self.is_reduced else (),
+            # Waiting lets it skip the ignored rows, and the products soon fill the stream again.
+            Check("deferred" if check == "deferred" else "now"),
         )
 
-        launcher = partial(device.launcher, program)
-        fixed = {"positions": label_fields(program, target, rule, "target")["positions"]}
-        fixed |= {"rule": rule, "weight_stride": weight_stride}
-        fixed |= {"reduced": reduced, "z_loss": settings.z_loss}
-        threads = block_for(device, max(rows // 4, classes if weight else 0))
-        most = min(device.limits.multiprocessors, device.limits.max_grid[0])
+    @property
+    def program(self) -> Program:
+        real = self.products.input.dtype
+        return program_of("ops/kept_rows.cu", Real=real, **self.kept_rows.settings)
+
+    def forward(self, plan: Plan, early: Specs) -> None:
+        check, saved, limits, rows = self.kept_rows, plan.saved, plan.limits, self.rows
+        check.launch(plan, saved["header"])
+        threads = block_for(limits, max(rows // 4, check.labels.bound if check.weight else 0))
+        most = min(limits.multiprocessors, limits.max_grid[0])
         blocks = 1 if rows <= 8 * threads else min(ceil_div(rows, 4 * threads), most)
-        fixed["each"] = ceil_div(rows, blocks)
-        names = ["count_rows"] * (blocks > 1) + ["list_rows"]
-        self._list = [launcher(name, fixed, _LIST_FIELDS, blocks, threads) for name in names]
-        fixed = {"slots": rows, "reduced": reduced}
-        self._collect = launcher("collect_losses", fixed, _LOSS_FIELDS, blocks, threads)
-        self._total = (
-            total_launcher(device, outputs.result.dtype, blocks) if reduced and blocks > 1 else None
-        )
-        # The scratch holds the slots' losses, and then a value for each block.
-        _, self._of_blocks, self.scratch_bytes = offsets_of(
-            max(self._check.scratch_bytes, rows * self._size), 8 * blocks
-        )
+        of_blocks = plan.temporary(dense((blocks,), "float64"))
 
-        sums = early_specs(outputs.gradients, options[-1])
-        self._new_sums: list[Any] = [  # unless the gradient itself serves
-            early and early != final and context.allocator(early)
-            for early, final in zip(sums, outputs.gradients, strict=True)
+        fields = check.fields(plan, saved["header"], None)
+        shared = "positions", "rule", "reduced", "labels", "weight", "weight_stride"
+        fields = {name: fields.get(name) for name in shared} | {"mailbox": Slot(-1)}
+        fields |= {
+            "each": ceil_div(rows, blocks),
+            "steepest": self.steepest,
+            "counts": of_blocks.at,
+        }
+        listing = [
+            plan.bind(self.program, name, blocks, threads, **fields, **saved)
+            for name in ["count_rows"] * (blocks > 1) + ["list_rows"]
         ]
 
-        def rescaler(spec: Spec) -> Launch:
-            name = "rescale_narrow" if spec.dtype == dtype else "rescale_wide"
-            values, threads = count(spec.shape), min(256, device.limits.max_threads_per_block)
-            most = min(32 * device.limits.multiprocessors, device.limits.max_grid[0])
-            blocks = min(ceil_div(values * ITEMSIZE[dtype], 16 * threads) + 1, most)
-            fields = "from", "to", "factor", "upstream"
-            return launcher(name, {"count": values}, fields, blocks, threads)
+        def list_rows(frame: Frame) -> None:
+            """Its note is how many are kept. Without that, no row is skipped."""
+            ticket = frame.ticket if frame.ticket and frame.ticket.waits else None
+            for launch in listing:
+                launch((*frame.values, (ticket and ticket.address) or 0))
+            frame.note = ticket and ticket.count(frame.values[0])
 
-        self._rescalers = {i: rescaler(spec) for i, spec in enumerate(sums) if spec}
-        self._new_losses = context.allocator(dense((rows,), outputs.result.dtype))
+        plan.do(list_rows)
+        losses, (result,) = plan.temporary(dense((rows,), check.accumulator)), plan.results
+        _Chunks(plan, self, early, losses, None)
+        plan.launch(
+            *(self.program, "collect_losses", blocks, threads),
+            **{name: saved[name] for name in ("rows", "slot_labels", "header")},
+            slots=rows,
+            reduced=self.is_reduced,
+            losses=losses,
+            result=result,
+            sums=of_blocks,
+        )
+        if self.is_reduced and blocks > 1:
+            fields = {"inverse": float("inf"), "denominator": saved["header"].at}
+            sum_blocks(plan, of_blocks, result, check.accumulator, **fields)
 
-        self._is_plain = is_laid_out_like(input, dense(input.shape, dtype)) and (
+    def backward(self, plan: Plan, gradients: Specs, early: Specs) -> None:
+        """Rescales the early gradients, and without those computes them first."""
+        input, upstream = self.products.input, plan.direction.upstream
+        wanted = {i: spec for i, spec in enumerate(gradients) if spec and spec.at}
+        sums: list[Any] = list(early or self.sums())
+        if not any(spec and spec.at for spec in sums):
+            for i, gradient in wanted.items():
+                is_final = sums[i].dtype == gradient.dtype
+                sums[i] = gradient if is_final else plan.temporary(sums[i])
+            losses = plan.temporary(dense((self.rows,), self.kept_rows.accumulator))
+            _Chunks(plan, self, sums, losses, None if self.is_reduced else upstream)
+        for i, gradient in wanted.items():
+            plan.launch(
+                self.program,
+                "rescale_narrow" if sums[i].dtype == input.dtype else "rescale_wide",
+                *grid_for(plan.limits, gradient.nbytes // 16 + 1, per_multiprocessor=32),
+                count=count(gradient.shape),
+                source=sums[i] if self.rows * self.products.weights.shape[0] else None,
+                to=gradient,
+                factor=plan.saved["factor"],
+                upstream=upstream if self.is_reduced else None,
+            )
+
+
+class _Chunks:
+    """The step that writes the slots' losses, or takes an upstream value for each row, and adds up
+    the wanted `sums`. How many chunks there are is known only in the call."""
+
+    def __init__(
+        self, plan: Plan, chunked: Chunked, sums: Specs, losses: Spec, upstream: Spec | None
+    ) -> None:
+        (input, weights, _), fill = chunked.products, plan.context.backend.fill
+        classes, features = weights.shape
+        if not chunked.rows * classes:
+            return
+        self._plan, self._chunked, self._losses, self._upstream = plan, chunked, losses, upstream
+        self._sums = [spec if spec and spec.at else None for spec in sums or [None] * 3]
+        self._most = [chunked.chunk_rows or default_rows(weights, each) for each in (False, True)]
+        self._is_plain = is_laid_out_like(input, dense(input.shape, input.dtype)) and (
             features > 0 and (classes <= _FEW_CLASSES or not (input.misalignment or features % 8))
         )
-        self._row_bytes = [features * ITEMSIZE[spec.dtype] for spec in (input, sums[0]) if spec]
-        in_place = as_matrix(weights)
-        self._copy = None if in_place else dense(weights.shape, dtype)
-        weights = in_place or matrix(classes, features, dtype)
-        layer = Layer(context, program, specs, settings, weights, sums)
-        self._chunk = lru_cache(maxsize=128)(partial(Chunk, layer))
-        self._gather, self._scatter = (
-            layer.mover(name, min(rows, self._most[0]), features, stride)
-            for name, stride in (("gather_rows", input.strides[-1]), ("scatter_rows", 1))
-        )
-
-    def _run_chunks(
-        self, call: Forward | Backward, kept: int | None, losses: int, sums: Addresses
-    ) -> list[Array]:
-        """Writes the wanted `sums`, and in forward the slots' losses."""
-        (x, weights, _, bias, weight, _), context, stream = call.inputs, self._context, call.stream
-        upstream, upstream_stride = 0, 0
-        if isinstance(call, Backward) and not self._reduced:
-            upstream, upstream_stride = call.upstream, call.upstream_stride
-        to_input, to_weights, _, to_bias = sums[:4]
-        header, _, rows, labels = (call.saved + offset for offset in self._saved)
-        # Where nothing is kept, an ignored row writes the zeros.
-        used = self._rows if kept is None else max(kept, 1)
         # Gathering also clears a row whose loss is dropped, which may hold NaN.
-        is_direct = self._is_plain and kept == self._rows and not (upstream and to_weights)
-        sizes = chunk_sizes(used, self._rows, self._most[is_direct])
-        largest = self._chunk(sizes[0], is_direct)
-        made = [largest.new_memory[bool(to_input)]()]
-        logits, chunk_x, shares, slopes, _ = (
-            context.backend.address(made[0]) + offset for offset in largest.offsets
-        )
-        if self._copy:
-            made.append(context.filled(self._copy, call.input_arrays[1]))
-            weights = context.backend.address(made[-1])
-        if to_bias:
-            made.append(context.filled(largest.ones, 1.0))
-        blas, first, stride = blas_for(context, stream), 0, upstream_stride if is_direct else 1
+        self._is_plain &= not (upstream and self._sums[1])
+
+        if (in_place := as_matrix(weights)) is None:
+            copy = plan.array(dense(weights.shape, weights.dtype))
+            plan.do(lambda frame: fill(frame.array(copy), frame.array(weights)))
+            in_place = matrix(copy, classes, features)
+        self._weights = in_place
+        if self._sums[2]:
+            self._ones = plan.array(dense((min(chunked.rows, max(self._most)),), input.dtype))
+            plan.do(lambda frame: fill(frame.array(self._ones), 1.0))
+        self._body = lru_cache(maxsize=128)(self._plan_chunk)
+        plan.do(self._run)
+
+    def _run(self, frame: Frame) -> None:
+        rows, kept = self._chunked.rows, frame.note
+        is_direct = self._is_plain and kept == rows
+        # Where nothing is kept, an ignored row writes the zeros.
+        sizes = chunk_sizes(rows if kept is None else max(kept, 1), rows, self._most[is_direct])
+        memory, first = 0, 0
         for number, size in enumerate(sizes, 1):
-            chunk = self._chunk(size, is_direct)
-            slots = rows + 4 * first, labels + self._label_size * first
-            if is_direct:
-                chunk_x = x + first * self._row_bytes[0]
-                slopes = to_input + first * self._row_bytes[1]
-                shares = upstream + first * stride * self._size
-            else:
-                self._gather(stream, size, *slots, x, chunk_x, upstream, upstream_stride, shares)
-            if chunk.spread_bias:
-                chunk.spread_bias(stream, size, 0, 0, bias, logits, 0, 0, 0)
-            chunk.project(blas, logits, chunk_x, weights)
-            given = logits, slots[1], weight, header, logits if any(sums) else 0, 0, 1.0
-            launch = chunk.entropy.one_pass if any(sums) else chunk.entropy.loss_only
-            launch(
-                stream, *given, losses + first * self._size, 0, upstream and shares, stride, 0, 0
-            )
-            if to_input:
-                chunk.to_input(blas, slopes, logits, weights)
-            if to_input and not is_direct:  # the last chunk also clears the rows that were skipped
-                scattered = size if number < len(sizes) else self._rows - first
-                self._scatter(stream, scattered, *slots, slopes, to_input, 0, 0, 0)
-            if to_weights:
-                chunk.to_weights[first > 0](blas, to_weights, logits, chunk_x)
-            if to_bias:
-                chunk.to_bias[first > 0](blas, to_bias, context.backend.address(made[-1]), logits)
+            body, moving, new_memory = self._body(size, is_direct, first > 0)
+            if not first:  # no later chunk is larger
+                frame.made.append(new_memory())
+                memory = self._plan.context.backend.address(frame.made[-1])
+            # The last chunk also clears the gradient of the rows that were skipped.
+            scattered = size if number < len(sizes) else rows - first
+            addresses = [frame[spec] + first * step for spec, step in moving]
+            body.run_within(frame, scattered, *addresses, memory)
             first += size
-        return made
 
-    def forward(self, call: Forward) -> list[Array]:
-        stream, scratch = call.stream, call.scratch
-        _, _, target, _, weight, normalizer = call.inputs
-        header, factor, *slots = (call.saved + offset for offset in self._saved)
-        self._check.start(call, target, header, weight=weight, normalizer=normalizer)
-        ticket = call.ticket if call.ticket and call.ticket.waits else None
-        of_blocks, count_to = scratch + self._of_blocks, ticket.address if ticket else 0
-        for launch in self._list:
-            launch(stream, target, weight, header, factor, *slots, of_blocks, count_to)
-        kept, made = None, []
-        if ticket:
-            owner = self._context.backend.owner(call.state)
-            kept = _kept[id(owner)] = ticket.kept(stream)
-            weakref.finalize(owner, _kept.pop, id(owner), None)
-        if self._has_logits:
-            made = self._run_chunks(call, kept, scratch, call.gradients)
-        self._collect(stream, *slots, scratch, header, call.result, of_blocks)
-        if self._total:
-            self._total(stream, of_blocks, header, call.result)
-        return made
+    def _plan_chunk(
+        self, size: int, is_direct: bool, adds: bool
+    ) -> tuple[Plan, list[tuple[Spec, int]], Callable[[], Any]]:
+        """With `is_direct` the slots are the rows themselves, which need not be moved. Also returns
+        the arrays of which each chunk takes its own rows, with the bytes of a row."""
+        chunked, saved, body = self._chunked, self._plan.saved, self._plan.nested()
+        (input, _, bias), (to_input, to_weights, to_bias) = chunked.products, self._sums
+        (_, classes, features), acc = self._weights.shape, chunked.kept_rows.accumulator
+        scattered, moving = body.given(dense((), "int64")), []
 
-    def backward(self, call: Backward) -> list[Array]:
-        backend, made, inputs = self._context.backend, [], len(call.inputs)
-        to, sums = call.gradients[:inputs], list(call.gradients[inputs:])
-        wanted = [index for index in _DIFFERENTIABLE if to[index]]
-        kept = _kept.get(id(backend.owner(call.state)))
-        if self._has_logits and wanted and not any(sums):
-            for index in wanted:
-                sums[index] = to[index]
-                if new := self._new_sums[index]:
-                    made.append(new())
-                    sums[index] = backend.address(made[-1])
-            made.append(self._new_losses())
-            made += self._run_chunks(call, kept, backend.address(made[-1]), sums)
-        factor, by = call.saved + self._saved[1], call.upstream if self._reduced else 0
-        for index in wanted:
-            source = sums[index] if self._has_logits else 0
-            self._rescalers[index](call.stream, source, to[index], factor, by)
-        return made
+        def own_rows(spec: Spec, elements: int = 1) -> Spec:
+            moving.append((spec, elements * ITEMSIZE[spec.dtype]))
+            return body.given(dense((size,), spec.dtype)._replace(strides=(elements,)))
+
+        def new_rows(length: int, dtype: str) -> Spec:
+            memory = body.temporary(dense((size, _pitch(length)), dtype))
+            return matrix(memory, size, length, _pitch(length))
+
+        def move(kernel: str, length: int, stride: int, **fields: Value | Spec) -> None:
+            lanes = min(power_of_two(length * ITEMSIZE[input.dtype] // 32), 1024)
+            slots = min(chunked.rows, self._most[0]) if kernel == "scatter_rows" else size
+            body.launch(
+                *(chunked.program, kernel, *grid_for(body.limits, slots * lanes)),
+                positions=encode(axes_of(input.shape, range(len(input.shape) - 1), [input])),
+                length=length,
+                stride=stride,
+                pitch=_pitch(length),
+                lane_bits=lanes.bit_length() - 1,
+                **{"slots": size, "rows": rows, "slot_labels": labels, **fields},
+            )
+
+        rows, labels, losses = map(own_rows, (saved["rows"], saved["slot_labels"], self._losses))
+        upstream, stride = self._upstream, int(any(self._upstream.strides)) if self._upstream else 0
+        if is_direct:
+            x = matrix(own_rows(input, features), size, features)
+            to_x = to_input and matrix(own_rows(to_input, features), size, features)
+            upstream = upstream and own_rows(upstream, stride)
+        else:
+            x, to_x = new_rows(features, input.dtype), to_input and new_rows(features, acc)
+            gathered = upstream and body.temporary(dense((size,), acc))
+            fields = {"upstream": upstream, "upstream_stride": stride, "slot_upstream": gathered}
+            move("gather_rows", features, input.strides[-1], source=input, to=x, **fields)
+            upstream = gathered
+
+        logits = new_rows(classes, input.dtype)
+        is_filled = bool(bias or not features)  # cuBLAS is not asked for an empty sum
+        if is_filled:
+            move("spread_bias", classes, bias.strides[0] if bias else 0, source=bias, to=logits)
+        multiply_along(body, "columns", logits, x, transposed(self._weights), is_filled)
+
+        view = logits._replace(shape=logits.shape[1:], strides=logits.strides[1:])
+        direction = Direction(upstream=upstream) if upstream else Direction(losses, assumed=1.0)
+        gradient = view if any(self._sums) else view._replace(at=None)
+        chunked.row_loss(body, Chunk(view, gradient, labels, saved["header"], direction))
+
+        if to_x:
+            multiply_along(body, "inner", to_x, logits, self._weights)
+        if to_x and not is_direct:
+            move("scatter_rows", features, 1, slots=scattered, source=to_x, to=to_input)
+        if to_weights:
+            out = matrix(to_weights, classes, features)
+            multiply_along(body, "rows", out, transposed(logits), x, adds)
+        if to_bias:
+            ones = matrix(self._ones, 1, size)
+            multiply_along(body, "columns", matrix(to_bias, 1, classes), ones, logits, adds)
+        return body, moving, body.allocators()[0]

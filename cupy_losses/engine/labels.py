@@ -1,171 +1,174 @@
-"""Launches the kernels of labels.cuh: the label check before a loss."""
+"""The check of labels, or of lengths, that runs on the device before a loss: see labels.cuh."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import struct
+from enum import Enum
+from functools import cache
+from typing import NamedTuple
 
-from ..interop.op import Forward
-from ..interop.reports import ARGUMENTS
-from ..interop.spec import FLOATS, INTEGERS, Spec, count, memory_order
-from ..kernels_cu.runtime.arguments import Arguments, Value
-from ..kernels_cu.runtime.device import Device, Launch
-from ..kernels_cu.runtime.sources import Program, source_of
-from .grid import block_for
+from ..interop.plan import Plan
+from ..interop.reports import Report, message_number
+from ..interop.spec import FLOATS, INTEGERS, Spec, count, dense, memory_order
+from ..kernels_cu.runtime.arguments import Value
+from ..kernels_cu.runtime.sources import program_of
 from .positions import axes_of, encode
-from .schedules import ceil_div
+from .schedules.layout import block_for, ceil_div
+from .structs import structs
 
-NO_LABELS = Spec((0,), (0,), "int64")
-
-_CENSUS_BYTES, HEADER_BYTES = 16, 32
 _LABELS_PER_THREAD = 16  # with no more than this in one block, a second launch would cost more
 _FUSED_READS = 2**20  # of labels, by all the blocks of a main kernel that does the check
-_SETTINGS = "Acc", "Label", "Checked", "Weight", "Normalizer", "kWeighted", "kOperands"
-_CHECK_FIELDS = (
-    *("labels", "checked", "weight", "normalizer", "denominator"),
-    *("counts", "header", "mailbox"),
-)
 
 
-def checked_type(classes: int) -> str:
-    """`Checked` in labels.cuh."""
-    return "int8" if classes <= 2**7 else "int16" if classes <= 2**15 else "int32"
+class Kind(Enum):
+    CLASSES = "from 0 to below the bound"
+    LENGTHS = "likewise"
+    SHARES = "from 0 to 1, for each class"
 
 
-def checked_bytes(labels: Spec, classes: int) -> int:
-    return count(labels.shape) * INTEGERS[checked_type(classes)]
+class Labels(NamedTuple):
+    array: Spec
+    bound: int  # such as the number of classes
+    ignore_index: int | None = None
+    argument: str = "target"  # what errors call them
+    kind: Kind = Kind.CLASSES
+    shifts: bool = False  # a position's label is the next in the last axis
 
+    @property
+    def checked(self) -> Spec:
+        """As the check leaves them for the loss."""
+        dtype = "int8" if self.bound <= 2**7 else "int16" if self.bound <= 2**15 else "int32"
+        return dense(self.array.shape, dtype)
 
-def holds(dtype: str, value: int) -> bool:
-    """Labels compare by value: -100 is no uint8, and not 156. Halves compare as float32."""
-    if dtype in FLOATS:
-        return abs(value) <= 2 ** (53 if dtype == "float64" else 24)
-    values = 2 if dtype == "bool" else 256 ** INTEGERS[dtype]
-    lowest = -values // 2 if dtype.startswith("int") else 0
-    return bool(lowest <= value < lowest + values)
+    @property
+    def can_ignore(self) -> bool:
+        """Labels compare by value: -100 is no uint8, and not 156. Halves compare as float32."""
+        dtype, value = self.array.dtype, self.ignore_index
+        if value is None or dtype in FLOATS:
+            return value is not None and abs(value) <= 2 ** (53 if dtype == "float64" else 24)
+        values = 2 if dtype == "bool" else 256 ** INTEGERS[dtype]
+        lowest = -values // 2 if dtype.startswith("int") else 0
+        return bool(lowest <= value < lowest + values)
 
-
-def label_rule(labels: Spec, classes: int, ignore_index: int) -> list[int]:
-    """The fields of `LabelRule`."""
-    return [classes, holds(labels.dtype, ignore_index), ignore_index % 2**64]
-
-
-def share_rule(target: Spec, ignore_index: int | None) -> list[int]:
-    """The same for a target with a value from 0 to 1 for each class."""
-    return [*([2, False, 0] if ignore_index is None else label_rule(target, 2, ignore_index)), True]
-
-
-def check_settings(labels: Spec | None, accumulator: str) -> dict[str, str | int]:
-    """What labels.cuh needs besides kOperands, where no class weights or normalizer come in."""
-    types = {"Acc": accumulator, "Label": (labels or NO_LABELS).dtype, "Checked": "int32"}
-    return {**types, "Weight": "float32", "Normalizer": "int64", "kWeighted": False}
-
-
-def label_fields(
-    program: Program, labels: Spec, rule: list[int], argument: str, order: Sequence[int] = ()
-) -> dict[str, Value]:
-    """What a kernel needs to read labels and to report a bad one."""
-    operands = int(dict(program.settings)["kOperands"])  # of which it uses the first
-    axes = axes_of(labels.shape, order or range(len(labels.shape)), [labels] * operands)
-    return {
-        "positions": encode(axes),
-        "rule": rule,
-        "rank": len(labels.shape),
-        "shape": labels.shape,
-        "argument": ARGUMENTS.index(argument),
-    }
-
-
-class LabelCheck:
-    """Looks for bad labels, and writes the header that the main kernel divides by."""
-
-    def __init__(
-        self,
-        device: Device,
-        program: Program,
-        labels: Spec,
-        rule: list[int],
-        weight_stride: int,
-        *,
-        reduced: bool,
-        divide_by_weight: bool,
-        zero_if_none_kept: bool = False,
-        argument: str = "target",
-        shifts: bool = False,
-        in_memory_order: bool = False,  # quicker, but then it cannot leave the checked labels
-        host: tuple[int, int] | None = None,
-    ) -> None:
-        """`program` is one that includes labels.cuh. `host` has the blocks and threads of a main
-        kernel that can do the check itself, if it is small."""
-        program = Program("ops/labels.cu", tuple(s for s in program.settings if s[0] in _SETTINGS))
-        order = memory_order(labels) if in_memory_order else range(len(labels.shape))
-        total = count(labels.shape)
-        threads = block_for(device, ceil_div(total, 4))
-        parts = 1
-        if total > threads * _LABELS_PER_THREAD:
-            most = min(2 * device.limits.multiprocessors, device.limits.max_grid[0])
-            parts = min(ceil_div(total, threads * 4), most)
-        fixed = label_fields(program, labels, rule, argument, order) | {
-            "order": order,
-            "weight_stride": weight_stride,
-            "reduced": reduced,
-            "divide_by_weight": divide_by_weight,
-            "zero_if_none_kept": zero_if_none_kept,
-            "steps": labels.shape[-1] if shifts else 0,
-            "parts": parts,
+    @property
+    def rule(self) -> dict[str, Value]:
+        return {
+            "classes": self.bound,
+            "can_ignore": self.can_ignore,
+            "ignore_index": (self.ignore_index or 0) % 2**64,
+            "takes_shares": self.kind is Kind.SHARES,
         }
-        self.scratch_bytes = parts * _CENSUS_BYTES
-        self._packer = None
-        self._launches: list[Launch] = []
-        is_run = len(axes_of(labels.shape, order, [labels])) == 1
-        if host and is_run and total <= min(_FUSED_READS // host[0], host[1] * _LABELS_PER_THREAD):
-            self._packer = Arguments(source_of(program), "check_labels").bind(fixed, _CHECK_FIELDS)
-            return
-        shapes = {"check_labels": (parts, threads)}
-        shapes |= {"merge_checks": (1, block_for(device, parts))} if parts > 1 else {}
-        for name, shape in shapes.items():
-            self._launches.append(device.launcher(program, name, fixed, _CHECK_FIELDS, *shape))
-
-    def start(
-        self,
-        call: Forward,
-        labels: int,
-        header: int,
-        checked: int = 0,
-        weight: int = 0,
-        normalizer: float = 0,
-        denominator: float = 1.0,
-    ) -> bytes:
-        """Launches the check, which uses the start of the scratch. If the host is to do it, this
-        only returns its arguments.
-
-        `normalizer` is an address, or a float that replaces `denominator`.
-        """
-        if type(normalizer) is float:
-            normalizer, denominator = 0, normalizer
-        mailbox = call.ticket.address if call.ticket else 0
-        values = labels, checked, weight, normalizer, denominator, call.scratch, header, mailbox
-        if self._packer:
-            return self._packer.head + self._packer.pack(*values)
-        for launch in self._launches:
-            launch(call.stream, *values)
-        return b""
 
 
-class LengthCheck:
-    """The same check for the lengths of padded rows, which may be from 0 to `longest`."""
+NO_LABELS = Labels(Spec((0,), (0,), "int64"), 0)
 
-    def __init__(self, device: Device, program: Program, lengths: Spec, longest: int) -> None:
-        self._check = LabelCheck(
-            device,
-            program,
-            lengths,
-            [longest + 1],
-            0,
-            reduced=False,
-            divide_by_weight=False,
-            argument="lengths",
+
+def shares(target: Spec, ignore_index: int | None = None) -> Labels:
+    return Labels(target, 2, ignore_index, kind=Kind.SHARES)
+
+
+def lengths_up_to(longest: int, lengths: Spec | None) -> Labels:
+    return Labels(lengths or NO_LABELS.array, longest + 1, None, "lengths", Kind.LENGTHS)
+
+
+@cache
+def _message(argument: str, kind: Kind, dtype: str) -> int:
+    def wording(report: Report) -> str:
+        code = "d" if dtype in FLOATS else "q" if dtype.startswith("int") else "Q"
+        [label] = struct.unpack(code, struct.pack("Q", report.value))
+        where = f"[{', '.join(map(str, report.position))}]" if report.position else ""
+        found = f"{argument}{where} is {f'{label:.9g}' if code == 'd' else label}"
+        if kind is Kind.LENGTHS:
+            return f"{found}, but a length must be from 0 to the padded length, {report.bound - 1}"
+        rule = f"at least 0 and below {report.bound}"
+        if dtype in FLOATS:
+            rule = "from 0 to 1" if kind is Kind.SHARES else f"a whole number, {rule}"
+        return (
+            f"{found}, out of range for {report.bound} classes: a label must be {rule}, or equal "
+            f"to ignore_index"
         )
-        self.scratch_bytes = self._check.scratch_bytes + HEADER_BYTES
 
-    def start(self, call: Forward, lengths: int) -> None:
-        self._check.start(call, lengths, header=call.scratch + self._check.scratch_bytes)
+    return message_number(wording)
+
+
+class Reduction(NamedTuple):
+    name: str
+    normalizer: Spec | None = None  # replaces the mean's denominator
+    zero_if_all_ignored: bool = False  # where torch has no such loss, whose NaN would be expected
+
+
+def header(accumulator: str) -> Spec:
+    """What a check leaves for the loss to divide by."""
+    return structs("math/labels.cuh", "Header", accumulator)
+
+
+class LabelCheck(NamedTuple):
+    labels: Labels
+    accumulator: str
+    reduction: Reduction = Reduction("none")  # a bad label spoils a reduced loss whole
+    weight: Spec | None = None  # of each class
+    positions: int | None = None  # that the mean is over, if not the kept labels
+
+    @property
+    def settings(self) -> dict[str, str | int]:
+        """What labels.cuh needs."""
+        normalizer = self.reduction.normalizer
+        return {
+            "Acc": self.accumulator,
+            "Label": self.labels.array.dtype,
+            "Checked": self.labels.checked.dtype,
+            "Weight": self.weight.dtype if self.weight else "float32",
+            "Normalizer": normalizer.dtype if normalizer and not normalizer.is_number else "int64",
+            "kWeighted": self.weight is not None,
+        }
+
+    def fields(self, plan: Plan, header: Spec, checked: Spec | None) -> dict[str, Value]:
+        """Of `CheckArgs`. Shares are taken in memory order, and leave nothing `checked`."""
+        labels, (name, normalizer, zero_if_all_ignored) = self.labels, self.reduction
+        array, is_counted = labels.array, self.positions is None
+        order = memory_order(array) if labels.kind is Kind.SHARES else range(len(array.shape))
+        fields: dict[str, Value] = {
+            "positions": encode(axes_of(array.shape, order, [array])),
+            "order": order,
+            "rule": labels.rule,
+            "rank": len(array.shape),
+            "shape": array.shape,
+            "message": _message(labels.argument, labels.kind, array.dtype),
+            "reduced": name != "none",
+            "divide_by_weight": name == "mean" and is_counted and not normalizer,
+            "zero_if_none_kept": is_counted
+            and (normalizer is not None or (zero_if_all_ignored and 0 not in array.shape)),
+            "steps": array.shape[-1] if labels.shifts else 0,
+            "labels": array.at,
+            "checked": checked and checked.at,
+            "denominator": self.positions if name == "mean" else 1,
+            "header": header.at,
+            "mailbox": plan.mailbox,
+        }
+        if self.weight:
+            fields |= {"weight": self.weight.at, "weight_stride": self.weight.strides[0]}
+        if normalizer:
+            fields["denominator" if normalizer.is_number else "normalizer"] = normalizer.at
+        return fields
+
+    def fits(self, blocks: int, threads: int) -> bool:
+        """Whether each block of a main kernel can do it all, in place of a launch."""
+        array = self.labels.array
+        is_run = len(axes_of(array.shape, range(len(array.shape)), [array])) == 1
+        most = min(_FUSED_READS // blocks, threads * _LABELS_PER_THREAD)
+        return is_run and count(array.shape) <= most
+
+    def launch(self, plan: Plan, to: Spec | None = None, checked: Spec | None = None) -> None:
+        """Writes the header `to`, and perhaps the `checked` labels."""
+        limits, total = plan.limits, count(self.labels.array.shape)
+        threads, parts = block_for(limits, ceil_div(total, 4)), 1
+        fields = self.fields(plan, to or plan.temporary(header(self.accumulator)), checked)
+        if total > threads * _LABELS_PER_THREAD:
+            most = min(2 * limits.multiprocessors, limits.max_grid[0])
+            parts = min(ceil_div(total, threads * 4), most)
+            counts = structs("math/labels.cuh", "LabelCount", self.accumulator, parts)
+            fields["counts"] = plan.temporary(counts).at
+        program = program_of("ops/labels.cu", **self.settings)
+        plan.launch(program, "check_labels", parts, threads, parts=parts, **fields)
+        if parts > 1:
+            plan.launch(program, "merge_checks", 1, block_for(limits, parts), parts=parts, **fields)

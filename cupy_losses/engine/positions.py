@@ -7,6 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from ..interop.spec import Spec
+from ..kernels_cu.runtime.arguments import Value
 
 MAX_AXES = 8
 _SMALL = 2**31
@@ -37,14 +38,21 @@ def positions_in(axes: Sequence[Axis]) -> int:
     return prod(axis.size for axis in axes)
 
 
-def encode(axes: Sequence[Axis]) -> list[int]:
+def encode_axis(axis: Axis) -> list[Value]:
+    """The fields of `Axis`: division by its size is a multiplication (Granlund and Montgomery,
+    1994)."""
+    shift = max(axis.size - 1, 0).bit_length()
+    magic = (2**64 * (2**shift - axis.size)) // axis.size + 1 if axis.size else 0
+    return [axis.size, magic, shift, axis.strides]
+
+
+def encode(axes: Sequence[Axis]) -> dict[str, Value]:
     """The fields of `Positions`."""
     spans = [[size * abs(stride) for stride in strides] for size, strides in axes]
     largest = max(positions_in(axes), *map(sum, zip(*spans, strict=True)))
-    fields = [positions_in(axes), len(axes), len(axes) > 1 and largest < _SMALL]
-    for size, strides in axes:
-        # Division by a constant as a multiplication (Granlund and Montgomery, 1994).
-        shift = max(size - 1, 0).bit_length()
-        magic = (2**64 * (2**shift - size)) // size + 1 if size else 0
-        fields += (size, magic, shift, *strides)
-    return fields
+    return {
+        "count": positions_in(axes),
+        "rank": len(axes),
+        "is_small": len(axes) > 1 and largest < _SMALL,
+        "axis": list(map(encode_axis, axes)),
+    }

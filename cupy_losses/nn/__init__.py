@@ -5,12 +5,16 @@ try:
 except ImportError as error:
     raise ImportError("cupy_losses.nn needs torch: install the extra `torch`") from error
 
-# The first refuses a torch that is too old, and the others define exported programs' operators.
-from ..interop.torch import backend as torch_backend  # noqa: F401  # isort: skip
-from ..interop.torch import compiled  # noqa: F401  # isort: skip
-from ..interop.torch import launch as torch_launch  # noqa: F401  # isort: skip
 from .._stored import publish
-from .language import JSDWithLogitsLoss, KLDivWithLogitsLoss, LinearCrossEntropyLoss
+from ..interop.torch import compiled, launch  # noqa: F401  (they define exported programs' operators)
+from .formulas import FormulaLoss
+from .language import (
+    JSDWithLogitsLoss,
+    KLDivWithLogitsLoss,
+    LinearCrossEntropyLoss,
+    TokenLogProbs,
+    TokenStats,
+)
 from .layers import GlobalContrast, Linear
 from .losses import BCEWithLogitsLoss, CrossEntropyLoss, HuberLoss, L1Loss, MSELoss, SmoothL1Loss
 from .ranking import (
@@ -44,6 +48,7 @@ __all__ = [
     "DiceCrossEntropyLoss",
     "DiceLoss",
     "FocalLoss",
+    "FormulaLoss",
     "GlobalContrast",
     "HuberLoss",
     "InfoNCELoss",
@@ -58,6 +63,8 @@ __all__ = [
     "RankingMetrics",
     "SigmoidFocalLoss",
     "SmoothL1Loss",
+    "TokenLogProbs",
+    "TokenStats",
     "TripletMarginLoss",
     "UpsampledCrossEntropyLoss",
 ]

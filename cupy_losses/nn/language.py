@@ -10,6 +10,7 @@ from torch import Tensor
 from ..interop.op import Array
 from ..ops.language.distillation import jsd_with_logits, kl_div_with_logits
 from ..ops.language.output_layer import linear_cross_entropy
+from ..ops.language.tokens import token_log_probs, token_stats
 from ._of_function import OfFunction
 
 
@@ -93,3 +94,15 @@ class JSDWithLogitsLoss(_Divergence):
     """`cupy_losses.jsd_with_logits` as a module, called with the student, teacher and mask."""
 
     function = staticmethod(jsd_with_logits)
+
+
+class TokenLogProbs(OfFunction):
+    """`cupy_losses.token_log_probs` as a module."""
+
+    function = staticmethod(token_log_probs)
+
+
+class TokenStats(OfFunction):
+    """`cupy_losses.token_stats` as a module."""
+
+    function = staticmethod(token_stats)

@@ -95,7 +95,5 @@ class RankingMetrics(torch.nn.Module):
         super().__init__()
         self.check = check
 
-    def forward(
-        self, scores: Tensor, relevant: Tensor, lengths: Tensor | None = None
-    ) -> metrics.RankingMetrics:
+    def forward(self, scores: Tensor, relevant: Tensor, lengths: Tensor | None = None) -> Array:
         return metrics.ranking_metrics(scores, relevant, lengths, check=self.check)

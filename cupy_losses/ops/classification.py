@@ -2,17 +2,37 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
 from ..engine import checks
-from ..engine.positions import MAX_AXES
-from ..engine.softmax import MAX_CLASSES, Settings, class_axis
-from ..engine.softmax_plan import CrossEntropyPlan, saved_offsets
+from ..engine.labels import Labels, Reduction
+from ..engine.softmax import (
+    SoftmaxLoss,
+    class_axis,
+    cross_entropy_head,
+    require_labels_shape,
+    softmax_op,
+)
 from ..interop.dispatch import operation
-from ..interop.op import Array, Call, Check, Op, Options, Outputs, Specs
-from ..interop.spec import NUMBER, NUMERIC, Spec, count, dense, memory_order
+from ..interop.op import Array, Call, Number
+from ..interop.spec import FLOATS, NUMERIC, Spec
 
-_LARGEST_OPTION = 1e30  # leaves room in float32
+
+class _Inputs(NamedTuple):
+    input: Spec
+    target: Spec
+    weight: Spec | None
+    normalizer: Number | None
+
+
+class _Options(NamedTuple):
+    ignore_index: checks.Integer
+    reduction: checks.ReductionName
+    label_smoothing: checks.Share
+    softcap: checks.Cap
+    z_loss: checks.Factor
+    class_dim: checks.Integer
+    check: checks.CheckMode
 
 
 @operation
@@ -68,100 +88,37 @@ def cross_entropy(
     0.4076
     """
     if normalizer is not None:
-        normalizer = checked_normalizer(normalizer, reduction)
+        normalizer = checks.normalizer(normalizer, reduction)
     overwrite = checks.flag("inplace_backward", inplace_backward)
-    options = (ignore_index, reduction, label_smoothing, softcap, z_loss, class_dim, check)
-    return CROSS_ENTROPY, (input, target, weight, normalizer), options, overwrite
+    options = _Options(ignore_index, reduction, label_smoothing, softcap, z_loss, class_dim, check)
+    return _CROSS_ENTROPY, (input, target, weight, normalizer), options, overwrite
 
 
-def checked_normalizer(value: Any, reduction: str, name: str = "normalizer") -> Any:
-    if value is not None and reduction != "mean":
-        raise ValueError(f"{name} needs reduction='mean', but reduction is {reduction!r}")
-    return checks.number(name, value, 0, _LARGEST_OPTION) if checks.is_number(value) else value
-
-
-def _check_options(options: Options) -> Options:
-    ignore_index, reduction, label_smoothing, softcap, z_loss, class_dim, check = options
-    return (
-        checks.integer("ignore_index", ignore_index),
-        checks.one_of("reduction", reduction, checks.REDUCTIONS),
-        checks.number("label_smoothing", label_smoothing, 0, 1),
-        None if softcap is None else checks.number("softcap", softcap, 1e-30, _LARGEST_OPTION),
-        checks.number("z_loss", z_loss, 0, _LARGEST_OPTION),
-        checks.integer("class_dim", class_dim),
-        checks.one_of("check", check, checks.CHECKS),
-    )
-
-
-def _check_input(input: Spec, class_dim: int) -> None:
-    checks.require_float("input", input)
-    rank = len(input.shape)
-    if not 1 <= rank <= MAX_AXES + 1:
-        raise ValueError(f"input must have 1 to {MAX_AXES + 1} dimensions, but has {rank}")
-    if rank > 1 and not -rank <= class_dim < rank:
-        raise ValueError(f"class_dim is {class_dim}, but input has {rank} dimensions")
-    if (classes := input.shape[class_axis(input, class_dim)]) > MAX_CLASSES:
-        raise ValueError(f"input has {classes} classes, over the limit of {MAX_CLASSES}")
-
-
-def _check_target(
-    target: Spec, input: Spec, positions: tuple[int, ...], settings: Settings
-) -> None:
-    if not settings.is_label_map:
-        checks.require_dtype("target", target, NUMERIC, "integer labels or float probabilities")
-    if settings.is_soft(target):
-        if target.shape != input.shape:
-            raise ValueError(
-                f"target has dtype {target.dtype}, so it holds probabilities and needs input's "
-                f"shape {input.shape}, but has {target.shape}; labels need an integer dtype"
-            )
-        if settings.ignore_index >= 0:
-            raise ValueError("ignore_index needs class labels, but target holds probabilities")
-    elif target.shape != positions and not (positions == () and target.shape == (1,)):
+def _loss(inputs: _Inputs, options: _Options) -> SoftmaxLoss:
+    input, target, weight, normalizer = inputs
+    axis, is_soft = class_axis(input, options.class_dim), target.dtype in FLOATS
+    checks.require_dtype("target", target, NUMERIC, "integer labels or float probabilities")
+    if not is_soft:
+        require_labels_shape(target, input, options.class_dim)
+    elif target.shape != input.shape:
         raise ValueError(
-            f"target must have shape {positions}, which is input's {input.shape} without its class "
-            f"dimension (class_dim={settings.class_dim}), but has {target.shape}"
+            f"target has dtype {target.dtype}, so it holds probabilities and needs input's shape "
+            f"{input.shape}, but has {target.shape}; labels need an integer dtype"
         )
-
-
-def _describe(specs: Specs, options: Options) -> Outputs:
-    input, target, weight, normalizer = specs
-    assert input is not None
-    assert target is not None
-    settings = Settings(*options)
-    _check_input(input, settings.class_dim)
-    axis = class_axis(input, settings.class_dim)
-    classes, positions = input.shape[axis], input.shape[:axis] + input.shape[axis + 1 :]
-    _check_target(target, input, positions, settings)
-    if weight is not None:
-        checks.require_float("weight", weight)
-        if weight.shape != (classes,):
-            raise ValueError(f"weight must have shape {(classes,)}, but has {weight.shape}")
-    if normalizer is not None and normalizer is not NUMBER:
-        checks.require_dtype("normalizer", normalizer, NUMERIC, "an integer or a float")
-        if count(normalizer.shape) != 1:
-            raise ValueError(f"normalizer must be one value, but has shape {normalizer.shape}")
-
-    dtype, order = checks.accumulator(input), memory_order(input)
-    return Outputs(
-        result=dense(positions if settings.reduction == "none" else (), dtype),
-        saved_bytes=saved_offsets(input, settings.labels_in(target), classes, count(positions))[1],
-        gradients=(
-            dense(input.shape, input.dtype, order),
-            dense(input.shape, target.dtype, order) if settings.is_soft(target) else None,
-            None,
-            None,
-        ),
-        check=None if settings.is_soft(target) else Check(settings.check),
+    elif options.ignore_index >= 0:
+        raise ValueError("ignore_index needs class labels, but target holds probabilities")
+    return SoftmaxLoss(
+        input,
+        axis,
+        cross_entropy_head(options.label_smoothing, options.z_loss, is_soft),
+        None if is_soft else Labels(target, input.shape[axis], options.ignore_index),
+        Reduction(options.reduction, normalizer),
+        options.check,
+        target=target if is_soft else None,
+        weight=weight,
+        smoothing=options.label_smoothing,
+        softcap=options.softcap,
     )
 
 
-CROSS_ENTROPY = Op(
-    "cross_entropy",
-    inputs=("input", "target", "weight", "normalizer"),
-    required=2,
-    numbers=("normalizer",),
-    check=_check_options,
-    describe=_describe,
-    plan=CrossEntropyPlan,
-).registered()
+_CROSS_ENTROPY = softmax_op("cross_entropy", _Inputs, _Options, _loss)

@@ -2,75 +2,82 @@
 
 from __future__ import annotations
 
-import dataclasses
 import warnings
 from math import inf
+from typing import Any, NamedTuple
 
 from ..engine import checks
 from ..engine.formula import Formula
-from ..engine.formula_plan import formula_op
+from ..engine.formula_op import Reducing, View, formula_op
 from ..interop.dispatch import operation
-from ..interop.op import Array, Call, Op, Options, Outputs, Specs
+from ..interop.op import AnyOp, Array, Call, Number
+from ..interop.spec import Spec
 
-_INPUTS = ("input", "target")
+
+class _Weighted(NamedTuple):
+    input: Spec
+    target: Spec
+    weight: Spec | None
 
 
-def _op(
-    name: str, formula: Formula, *, numbers: tuple[str, ...] = (), broadcasts: bool = True
-) -> Op:
-    def describe(specs: Specs, options: Options) -> Outputs:
-        input, target = (spec.shape for spec in specs[:2] if spec)
-        if target != input and not broadcasts:
+class _SmoothL1(NamedTuple):
+    input: Spec
+    target: Spec
+    beta: Number
+
+
+class _Huber(NamedTuple):
+    input: Spec
+    target: Spec
+    delta: Number
+    weight: Spec | None
+
+
+class _Binary(NamedTuple):
+    input: Spec
+    target: Spec
+    weight: Spec | None
+    pos_weight: Spec | None
+
+
+def _op(name: str, inputs: Any, text: str, mean_over: str | None = None) -> AnyOp:
+    formula = Formula(text, inputs._fields[:2], inputs._fields[2:], mean_over=mean_over)
+
+    def view(given: Any, options: Reducing) -> View:
+        input, target = given.input.shape, given.target.shape
+        if target != input and inputs is _Binary:
             raise ValueError(f"target must have input's shape {input}, but has {target}")
-        outputs = formula.describe(specs, options)
-        if target != input:  # as torch does, since (N, 1) against (N) is a common mistake
+        # As torch does, since (N, 1) against (N) is a common mistake. Only a plan has addresses.
+        if target != input and given.input.at is None and formula.shapes(given):
             warnings.warn(
                 f"{name}: target has shape {target} and input {input}, so they are broadcast. If "
                 f"that is meant, expand them first.",
                 stacklevel=1,
             )
-        return outputs
+        return View(formula, options.reduction)
 
-    op = formula_op(name, formula)
-    return dataclasses.replace(op, describe=describe, numbers=numbers).registered()
+    return formula_op(name, inputs, Reducing, view)
 
 
-_MSE = _op(
-    "mse_loss", Formula("weight * square(input - target)", _INPUTS, ("weight",), mean_over="weight")
-)
-_L1 = _op(
-    "l1_loss", Formula("weight * abs(input - target)", _INPUTS, ("weight",), mean_over="weight")
-)
+_MSE = _op("mse_loss", _Weighted, "weight * square(input - target)", mean_over="weight")
+_L1 = _op("l1_loss", _Weighted, "weight * abs(input - target)", mean_over="weight")
 _SMOOTH_L1 = _op(
     "smooth_l1_loss",
-    Formula(
-        """real d = input - target;
-        return abs(d) < beta ? 0.5 / beta * square(d) : abs(d) - 0.5 * beta;""",
-        _INPUTS,
-        ("beta",),
-    ),
-    numbers=("beta",),
+    _SmoothL1,
+    """real d = input - target;
+    return abs(d) < beta ? 0.5 / beta * square(d) : abs(d) - 0.5 * beta;""",
 )
 _HUBER = _op(
     "huber_loss",
-    Formula(
-        """real d = input - target;
-        return weight * (abs(d) < delta ? 0.5 * square(d) : delta * (abs(d) - 0.5 * delta));""",
-        _INPUTS,
-        ("delta", "weight"),
-    ),
-    numbers=("delta",),
+    _Huber,
+    """real d = input - target;
+    return weight * (abs(d) < delta ? 0.5 * square(d) : delta * (abs(d) - 0.5 * delta));""",
 )
 # Two terms that are never negative, so nothing cancels however large the logit is.
 _BCE = _op(
     "binary_cross_entropy_with_logits",
-    Formula(
-        """weight * (times(1 - target, softplus(input))
-                     + times(pos_weight * target, softplus(-input)))""",
-        _INPUTS,
-        ("weight", "pos_weight"),
-    ),
-    broadcasts=False,
+    _Binary,
+    "weight * (times(1 - target, softplus(input)) + times(pos_weight * target, softplus(-input)))",
 )
 
 
@@ -84,7 +91,7 @@ def mse_loss(
     >>> float(cl.mse_loss(np.array([1.0, 3.0]), np.zeros(2)))
     5.0
     """
-    return _MSE, (input, target, weight), (reduction,), False
+    return _MSE, (input, target, weight), Reducing(reduction), False
 
 
 @operation
@@ -97,7 +104,7 @@ def l1_loss(
     >>> float(cl.l1_loss(np.array([1.0, -3.0]), np.zeros(2)))
     2.0
     """
-    return _L1, (input, target, weight), (reduction,), False
+    return _L1, (input, target, weight), Reducing(reduction), False
 
 
 @operation
@@ -110,7 +117,12 @@ def smooth_l1_loss(
     >>> cl.smooth_l1_loss(np.array([0.5, 3.0]), np.zeros(2), reduction="none")
     array([0.125, 2.5  ])
     """
-    return _SMOOTH_L1, (input, target, checks.number("beta", beta, 0, inf)), (reduction,), False
+    return (
+        _SMOOTH_L1,
+        (input, target, checks.number("beta", beta, 0, inf)),
+        Reducing(reduction),
+        False,
+    )
 
 
 @operation
@@ -128,7 +140,12 @@ def huber_loss(
     >>> cl.huber_loss(np.array([0.5, 3.0]), np.zeros(2), "none", delta=2.0)
     array([0.125, 4.   ])
     """
-    return _HUBER, (input, target, checks.positive("delta", delta), weight), (reduction,), False
+    return (
+        _HUBER,
+        (input, target, checks.positive("delta", delta), weight),
+        Reducing(reduction),
+        False,
+    )
 
 
 @operation
@@ -149,4 +166,4 @@ def binary_cross_entropy_with_logits(
     >>> cl.value_and_grad(cl.binary_cross_entropy_with_logits)(np.zeros(1), np.array([0.3]))[1]
     array([0.2])
     """
-    return _BCE, (input, target, weight, pos_weight), (reduction,), False
+    return _BCE, (input, target, weight, pos_weight), Reducing(reduction), False

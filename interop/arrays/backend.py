@@ -111,13 +111,10 @@ class Backend(ABC):
         """The major version that the library was built for."""
         raise NotImplementedError("only GPU arrays have one")
 
-    def matmul_tf32(self) -> bool | None:
-        """Whether its user lets float32 products round to TF32, or None if the handle knows."""
-        return None
-
-    def recurrent_tf32(self) -> bool:
-        """Whether the library's user lets recurrent layers round float32 products to TF32."""
-        return False
+    def allows_tf32(self, setting: str) -> bool | None:
+        """Whether the library's user lets float32 products round to TF32, by one of torch's
+        settings: "matmul" or "rnn". None if the handle knows."""
+        raise NotImplementedError("only GPU arrays have one")
 
     def all_reduce(self, memory: Array, group: str) -> None:
         """Sums the doubles that these bytes hold over a torch process group, given by its name."""
@@ -126,10 +123,6 @@ class Backend(ABC):
     def all_gather(self, memory: Array, group: str) -> None:
         """Each process has its own equal part of these bytes, and gets the others'."""
         raise TypeError(f"process_group needs torch tensors, not {library_of(self.array_type)}")
-
-    def owner(self, array: Array) -> object:
-        """What lives as long as the memory of an array that an allocator gave."""
-        return array
 
     def is_writable(self, given: Array, adopted: Array) -> bool:
         """Whether writing to the adopted array is allowed, and reaches the one that was given."""

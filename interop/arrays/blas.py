@@ -1,7 +1,9 @@
 """Matrix products on addresses, by the cuBLAS handle of the caller's own library.
 
 Unlike the libraries' own functions, this needs no array objects, can give a float32 product of
-half types, and chooses TF32 for one call rather than for the process. On the host NumPy does it.
+half types, and chooses TF32 for one call rather than for the process. It goes through ctypes, since
+NVIDIA's bindings load a cuBLAS of their own choice, which need not be the one that made the handle.
+On the host NumPy does it.
 """
 
 from __future__ import annotations
@@ -15,7 +17,8 @@ from numpy.typing import NDArray
 
 from ...kernels_cu.runtime.device import Stream
 from ..context import Context
-from ..spec import ITEMSIZE, Spec, byte_range
+from ..plan import Frame, Plan
+from ..spec import ITEMSIZE, Spec, byte_range, viewed
 from .backend import HOST, Backend
 
 _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
@@ -25,24 +28,25 @@ _WORTH_A_SPLIT = 1024
 
 
 def matrix(
-    rows: int, columns: int, dtype: str, pitch: int | None = None, stack: tuple[int, int] = (1, 0)
+    array: Spec, rows: int, columns: int, pitch: int | None = None, stack: tuple[int, int] = (1, 0)
 ) -> Spec:
-    """Row after row, `pitch` elements apart. `stack` is how many there are, and how far apart."""
-    return Spec((stack[0], rows, columns), (stack[1], max(pitch or columns, 1), 1), dtype)
+    """An array's memory, row after row, `pitch` elements apart. `stack` is how many such matrices
+    there are, and how far apart."""
+    strides = stack[1], max(pitch or columns, 1), 1
+    return array._replace(shape=(stack[0], rows, columns), strides=strides)
 
 
 def transposed(spec: Spec) -> Spec:
-    (stack, rows, columns), (apart, down, along) = spec.shape, spec.strides
-    return Spec((stack, columns, rows), (apart, along, down), spec.dtype)
+    return viewed(spec, (0, 2, 1))
 
 
 def as_matrix(spec: Spec) -> Spec | None:
     """A 2-D array as an operand, if cuBLAS can read it where it lies."""
     (rows, columns), (down, along) = spec.shape, spec.strides
     if along == 1 and down >= columns:
-        return matrix(rows, columns, spec.dtype, down)
+        return matrix(spec, rows, columns, down)
     if down == 1 and along >= rows:
-        return transposed(matrix(columns, rows, spec.dtype, along))
+        return transposed(matrix(spec, columns, rows, along))
     return None
 
 
@@ -54,15 +58,19 @@ class Blas(NamedTuple):
     tf32: bool
 
 
-def blas_for(context: Context, stream: Stream, tf32: bool | None = None) -> Blas:
-    """With `tf32` None, float32 follows the library's setting for matrix products."""
+def blas_for(context: Context, stream: Stream, setting: str) -> Blas:
     if context.place == HOST:
         return Blas(None, ctypes.c_void_p(), False)
-    handle, library = ctypes.c_void_p(context.backend.blas_handle(stream)), _cublas(context.backend)
-    tf32 = context.backend.matmul_tf32() if tf32 is None else tf32
-    if tf32 is False:
-        library.cublasSetMathMode(handle, _DEFAULT_MATH)  # torch sets its own before each use
+    backend = context.backend
+    handle, library = ctypes.c_void_p(backend.blas_handle(stream)), _cublas(backend)
+    if (tf32 := backend.allows_tf32(setting)) is False:  # torch sets its own mode before each use
+        _require_success(library.cublasSetMathMode(handle, _DEFAULT_MATH), "its math mode")
     return Blas(library, handle, bool(tf32) and context.device.limits.compute_capability >= (8, 0))
+
+
+def _require_success(status: int, what: object) -> None:
+    if status:
+        raise RuntimeError(f"cuBLAS gave status {status} for {what}")
 
 
 class Product:
@@ -101,37 +109,41 @@ class Product:
         elif status := library.cublasGemmStridedBatchedEx_64(
             handle, *head, at(right), *a, at(left), *b, at(out), *c, self._compute[tf32], _ANY_WAY
         ):
-            raise RuntimeError(f"cuBLAS gave status {status} for a product of {self._specs}")
+            _require_success(status, f"a product of {self._specs}")
 
 
-class SplitProduct:
-    """A Product whose "rows", "columns" or "inner" dimension may be long and not a multiple of 8.
+def multiply(
+    plan: Plan, out: Spec, left: Spec, right: Spec, adds: bool = False, setting: str = "matmul"
+) -> None:
+    """A Product as a step. `setting` is as in `Backend.allows_tf32`, one for a whole plan."""
+    product, context = Product(out, left, right, adds), plan.context
+
+    def step(frame: Frame) -> None:
+        frame.blas = frame.blas or blas_for(context, frame.values[0], setting)
+        product(frame.blas, frame[out], frame[left], frame[right])
+
+    plan.do(step)
+
+
+def multiply_along(
+    plan: Plan, along: str, out: Spec, left: Spec, right: Spec, adds: bool = False
+) -> None:
+    """For a "rows", "columns" or "inner" dimension that may be long and not a multiple of 8.
 
     That alone sends cuBLAS to kernels five times slower, so the odd end gets a product of its own.
     """
+    dims = {"rows": (1, 1, 0), "columns": (2, 0, 2), "inner": (0, 2, 1)}[along]  # 0: has none
+    specs = list(zip((out, left, right), dims, strict=True))
+    length = max(spec.shape[dim] for spec, dim in specs if dim)
+    end = length % 8 if length > _WORTH_A_SPLIT else 0
 
-    def __init__(self, along: str, out: Spec, left: Spec, right: Spec, adds: bool = False) -> None:
-        dims = {"rows": (1, 1, 0), "columns": (2, 0, 2), "inner": (0, 2, 1)}[along]  # 0: has none
-        specs = list(zip((out, left, right), dims, strict=True))
-        length = max(spec.shape[dim] for spec, dim in specs if dim)
-        end = length % 8 if length > _WORTH_A_SPLIT else 0
-        self._parts = []
-        for start, size in [(0, length - end), (length - end, end)][: 1 + bool(end)]:
-            cut = [
-                spec._replace(shape=(*spec.shape[:dim], size, *spec.shape[dim + 1 :]))
-                if dim
-                else spec
-                for spec, dim in specs
-            ]
-            offsets = [
-                dim and start * spec.strides[dim] * ITEMSIZE[spec.dtype] for spec, dim in specs
-            ]
-            is_added = adds or (start > 0 and along == "inner")
-            self._parts.append((Product(cut[0], cut[1], cut[2], is_added), offsets))
+    def cut(spec: Spec, dim: int, start: int, size: int) -> Spec:
+        shape = (*spec.shape[:dim], size, *spec.shape[dim + 1 :])
+        return spec.moved(start * spec.strides[dim])._replace(shape=shape) if dim else spec
 
-    def __call__(self, blas: Blas, out: int, left: int, right: int) -> None:
-        for product, offsets in self._parts:
-            product(blas, out + offsets[0], left + offsets[1], right + offsets[2])
+    for start, size in [(0, length - end), (length - end, end)][: 1 + bool(end)]:
+        out, left, right = (cut(spec, dim, start, size) for spec, dim in specs)
+        multiply(plan, out, left, right, adds or (start > 0 and along == "inner"))
 
 
 @cache
@@ -141,7 +153,8 @@ def _cublas(backend: Backend) -> ctypes.CDLL:
 
 
 def set_stream(backend: Backend, handle: int, stream: Stream) -> None:
-    _cublas(backend).cublasSetStream_v2(ctypes.c_void_p(handle), ctypes.c_void_p(stream))
+    status = _cublas(backend).cublasSetStream_v2(ctypes.c_void_p(handle), ctypes.c_void_p(stream))
+    _require_success(status, "its stream")
 
 
 def _view(spec: Spec, address: int) -> NDArray[Any]:

@@ -70,10 +70,8 @@ class CupyBackend(Backend):
         version: int = cupy.cuda.runtime.runtimeGetVersion()
         return version // 1000
 
-    def matmul_tf32(self) -> bool:
+    def allows_tf32(self, setting: str) -> bool:
         return os.environ.get("CUPY_TF32", "0") != "0"
-
-    recurrent_tf32 = matmul_tf32
 
 
 CUPY = CupyBackend()

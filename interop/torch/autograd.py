@@ -7,61 +7,24 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._C import _any_requires_grad, _is_tracing, _len_torch_dispatch_stack, is_grad_enabled
-from torch._C import _are_functorch_transforms_active as _transforms_are_active
-from torch._C._functorch import is_legacy_batchedtensor as _is_batched
-from torch.autograd import forward_ad
+from torch import is_grad_enabled
 
-from ..dynamo import hide
-from ..mailbox import Ticket
-from ..op import Array, Call, Op, Options
+from ..op import AnyOp, Array, Call, Options
 from ..prepare import prepare
-from ..runner import Runner, Wanted
+from ..runner import Memo, Runner, Upstreams, Wanted
+from . import private
 from .backend import TORCH
 from .late_errors import raise_after_backward
-
-# Hooks on saved tensors (checkpointing, offloading) drop and rebuild them to save memory, which a
-# gradient held until backward would undo.
-saved_tensor_hooks = partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
+from .private import is_batched, saved_tensor_hooks, transforms_are_active
 
 
-def apply(call: Call) -> Array:
-    op, inputs, options, overwrite = call
-    if _transforms_are_active():
-        *results, _ = _Transformable.apply(_Template(op, inputs, options), *inputs)
-        return one_or_several(results)
-    if _len_torch_dispatch_stack() or _is_tracing():  # a tracer or fake mode must see an operator
-        from . import compiled
-
-        return compiled.apply(call)
-    # Forward-mode AD must reach the Function too, which refuses it.
-    if (is_grad_enabled() and _any_requires_grad(*inputs)) or forward_ad._current_level >= 0:
-        for value in inputs:
-            if isinstance(value, Tensor) and value.is_inference():
-                return apply((op, tuple(map(_savable, inputs)), options, overwrite))
-        return _apply_eager(call, *inputs)
-    runner, inputs, addresses = prepare(TORCH, call)
-    return runner.forward(inputs, addresses)[0]
-
-
-def _savable(value: Any) -> Any:
-    """Autograd refuses an inference tensor, since it could not tell whether that has changed."""
-    return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
-
-
-def one_or_several(arrays: Sequence[Array]) -> Array:
-    return arrays[0] if len(arrays) == 1 else tuple(arrays)
-
-
-def checked_upstream(runner: Runner, upstreams: Sequence[Array]) -> tuple[Array, Any]:
-    """`Runner.adopt_upstream`, in less time since autograd has checked shape, type and device."""
-    if runner.several:
-        return runner.adopt_upstream(upstreams)
-    upstream, strides = upstreams[0], runner.outputs.result.strides
-    if upstream.stride() == strides and not upstream.is_neg() and TORCH.has_memory(upstream):
-        return upstream, 1 if strides else 0
-    return runner.adopt_upstream(upstream)
+def checked_upstreams(runner: Runner, upstreams: Sequence[Array]) -> Upstreams:
+    """`Runner.adopt_upstreams`, in less time since autograd has checked shape, type and device."""
+    for index, strides in enumerate(runner.result_strides):
+        each = upstreams[index]
+        if each is None or each.stride() != strides or each.is_neg() or not TORCH.has_memory(each):
+            return runner.adopt_upstreams(upstreams)
+    return upstreams, runner.dense_upstreams
 
 
 @cache
@@ -69,11 +32,11 @@ def wanted_inputs(needs_grad: tuple[bool, ...]) -> tuple[int, ...]:
     return tuple(index for index, needed in enumerate(needs_grad) if needed)
 
 
-def check_differentiable(op: Op, differentiable: Collection[int], wanted: Wanted) -> None:
+def check_differentiable(op: AnyOp, differentiable: Collection[int], wanted: Wanted) -> None:
     """Autograd would read a missing gradient as zero."""
     for index in wanted:
         if index not in differentiable:
-            name = op.inputs[index]
+            name = op.names[index]
             raise ValueError(
                 f"{name} requires grad, but {op.name} is not differentiable with respect to it: "
                 f"pass {name}.detach()"
@@ -94,12 +57,12 @@ class _Template:
     """A call without its tensors, which autograd guards and frees."""
 
     def __init__(
-        self, op: Op, inputs: Sequence[Any], options: Options, overwrite: bool = False
+        self, op: AnyOp, inputs: Sequence[Any], options: Options, overwrite: bool = False
     ) -> None:
         self._op, self._options, self._overwrite = op, options, overwrite
         self._numbers = [value if type(value) is float else None for value in inputs]
-        self.is_recorded = is_grad_enabled() and _any_requires_grad(*inputs)
-        self.tickets: list[Ticket] = []  # of forward, one for each sample under vmap
+        self.is_recorded = is_grad_enabled() and private.any_requires_grad(*inputs)
+        self.memos: list[Memo] = []  # of forward, one for each sample under vmap
 
     def prepare(self, tensors: Sequence[Array]) -> tuple[Runner, tuple[Array, ...], list[Any]]:
         pairs = zip(tensors, self._numbers, strict=True)
@@ -117,49 +80,50 @@ class _Eager(torch.autograd.Function):
         if not runner.differentiable.issuperset(wanted):
             check_differentiable(runner.op, runner.differentiable, wanted)
         stays = saved_tensor_hooks() is None
-        result, state, pending, ticket = runner.forward(
+        results, state, memo = runner.forward(
             inputs, addresses, wanted if stays else (), None, True
         )
-        if runner.several:
-            ctx.set_materialize_grads(False)
-        ctx.link = runner, addresses, wanted, pending, stays, ticket
+        ctx.link = runner, addresses, wanted, memo, stays
         ctx.save_for_backward(state, *(_without_numbers(given) if runner.has_numbers else given))
-        return result
+        if len(results) == 1:
+            return results[0]
+        ctx.set_materialize_grads(False)
+        return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Array) -> Any:
-        runner, addresses, wanted, pending, stays, ticket = ctx.link
-        if ticket:
-            raise_after_backward(ticket)
-        if not pending:
+        runner, addresses, wanted, memo, stays = ctx.link
+        if memo.ticket:
+            raise_after_backward(memo.ticket)
+        if memo.has_run:
             runner.check_repeatable(wanted)
         state, *tensors = ctx.saved_tensors
         for index in runner.arrays:
             stays = stays and tensors[index].data_ptr() == addresses[index]
-        is_recorded = is_grad_enabled() or _transforms_are_active()
+        is_recorded = is_grad_enabled() or transforms_are_active()
         for upstream in upstreams:
-            if upstream is not None and _is_batched(upstream):
+            if upstream is not None and is_batched(upstream):
                 runner.check_repeatable(wanted)
                 stays = False
         if stays and not is_recorded:
-            upstream, stride = checked_upstream(runner, upstreams)
-            return None, *runner.backward(
-                tensors, addresses, state, upstream, stride, wanted, pending
-            )
+            given, strides = checked_upstreams(runner, upstreams)
+            return None, *runner.backward(tensors, addresses, state, given, strides, wanted, memo)
 
-        pending.clear()
+        memo.early, memo.has_run = (), True
         template = _Template(runner.op, addresses, runner.options, runner.overwrites)
+        template.memos.append(memo)
         method = _Gradient.apply if is_recorded else _Gradient.forward
         pull_back = partial(method, template, wanted, len(upstreams), state)
         return None, *_for_each_of_a_batch(pull_back, upstreams, tensors)
 
 
-# Function.apply only adds checks for torch.func, which `apply` above has made.
-_apply_eager = super(torch.autograd.Function, _Eager).apply
-# Likewise the node's own `apply` only looks for a `vjp` in place of `backward`.
-_Eager._backward_cls.apply = _Eager.backward  # type: ignore[attr-defined]
-hide(apply)
-hide(_Eager.backward)
+apply_eager = private.without_checks_for_transforms(_Eager)
+private.hide(_Eager.backward)
+
+
+def apply_transformed(call: Call) -> list[Array]:
+    op, inputs, options, _ = call
+    return list(_Transformable.apply(_Template(op, inputs, options), *inputs)[:-1])
 
 
 def _for_each_of_a_batch(
@@ -167,19 +131,19 @@ def _for_each_of_a_batch(
 ) -> Any:
     """`is_grads_batched` and vectorized Jacobians hide a batch in each upstream gradient, with
     torch's older vmap."""
-    batched = [each for each in upstreams if each is not None and _is_batched(each)]
+    batched = [each for each in upstreams if each is not None and is_batched(each)]
     if not batched:
         return pull_back(*upstreams, *inputs)
     # At a level that a tensor does not have, its batch is of the size asked for.
-    sizes = ((n, len(torch._remove_batch_dim(batched[0], n, 0, 0))) for n in range(1, 64))
+    sizes = ((n, len(private.remove_batch_dim(batched[0], n, 0, 0))) for n in range(1, 64))
     level, size = next((level, size) for level, size in sizes if size)
     batches = [
-        [None] * size if u is None else torch._remove_batch_dim(u, level, size, 0)
+        [None] * size if u is None else private.remove_batch_dim(u, level, size, 0)
         for u in upstreams
     ]
     samples = [_for_each_of_a_batch(pull_back, each, inputs) for each in zip(*batches, strict=True)]
     return [
-        None if each[0] is None else torch._add_batch_dim(torch.stack(each), 0, level)
+        None if each[0] is None else private.add_batch_dim(torch.stack(each), 0, level)
         for each in zip(*samples, strict=True)
     ]
 
@@ -204,9 +168,9 @@ class _Transformable(_Looped):
     @staticmethod
     def forward(template: _Template, *given: Array) -> tuple[Array, ...]:
         runner, inputs, addresses = template.prepare(given)
-        result, state, _, ticket = runner.forward(inputs, addresses, (), None, template.is_recorded)
-        template.tickets += [ticket] if ticket else []
-        return (*result, state) if runner.several else (result, state)
+        results, state, memo = runner.forward(inputs, addresses, (), None, template.is_recorded)
+        template.memos.append(memo)
+        return *results, state
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Array, ...]) -> None:
@@ -215,8 +179,9 @@ class _Transformable(_Looped):
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Array) -> Any:
-        for ticket in ctx.template.tickets:
-            raise_after_backward(ticket)
+        for memo in ctx.template.memos:
+            if memo.ticket:
+                raise_after_backward(memo.ticket)
         state, *tensors = ctx.saved_tensors
         wanted = wanted_inputs(ctx.needs_input_grad[1:])
         upstreams = upstreams[:-1]  # the last is the state's
@@ -239,10 +204,11 @@ class _Gradient(_Looped):
         """`arrays` are an upstream gradient for each of the `results`, then the inputs."""
         runner, inputs, addresses = template.prepare(arrays[results:])
         check_differentiable(runner.op, runner.differentiable, wanted)
-        upstream, stride = runner.adopt_upstream(one_or_several(arrays[:results]))
+        upstreams = runner.adopt_upstreams(arrays[:results])
         if state.data_ptr() % 16:  # a row of a stack, under vmap
             state = state.clone()
-        return tuple(runner.backward(inputs, addresses, state, upstream, stride, wanted, []))
+        memo = template.memos[0] if len(template.memos) == 1 else Memo()
+        return tuple(runner.backward(inputs, addresses, state, *upstreams, wanted, memo))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:

@@ -13,25 +13,16 @@ from torch import Tensor
 
 from ...kernels_cu.runtime.device import Stream
 from ..arrays.backend import HOST, Backend, Inspected
-from ..dynamo import call_hidden, hide
+from ..dynamo import call_hidden
 from ..op import Array
 from ..spec import Spec
-
-OLDEST_TORCH = "2.10"
-if torch.__version__ < OLDEST_TORCH:
-    raise ImportError(
-        f"cupy-losses needs torch {OLDEST_TORCH} or later, but has {torch.__version__}"
-    )
+from . import private
 
 _PLAIN = Tensor, torch.nn.Parameter
 
 
 def spec_of(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Spec:
     return Spec(tuple(shape), tuple(strides), str(dtype).removeprefix("torch."))
-
-
-def _group_named(name: Any) -> Any:
-    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined]
 
 
 def _stored(tensor: Any) -> Any:
@@ -41,20 +32,16 @@ def _stored(tensor: Any) -> Any:
             tensor = tensor.trigger_wait()
         elif type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
             # Such as MONAI's MetaTensor, which runs its own Python for every attribute.
-            with torch._C.DisableTorchFunctionSubclass():
+            with private.without_torch_function():
                 tensor = tensor.as_subclass(Tensor)
     return tensor.resolve_neg()  # a negated view is stored with the other sign
-
-
-def _is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 class TorchBackend(Backend):
     array_type = Tensor
     adds_bias = True
     address = staticmethod(Tensor.data_ptr)
-    is_in_backward = staticmethod(_is_in_backward)
+    is_in_backward = staticmethod(private.is_in_backward)
 
     def adopt(self, values: tuple[Array, ...]) -> tuple[Array, ...]:
         return tuple(_stored(v) if isinstance(v, Tensor) else v for v in values)
@@ -64,7 +51,7 @@ class TorchBackend(Backend):
         return bool(array.data_ptr() != array.storage_offset() * array.element_size())
 
     def refuse_tracers(self, name: str) -> None:
-        if torch._C._is_tracing():
+        if private.is_jit_tracing():
             raise RuntimeError(f"torch.jit.trace cannot record {name}: use torch.compile")
 
     def inspect(self, values: tuple[Array, ...]) -> Inspected:
@@ -99,19 +86,15 @@ class TorchBackend(Backend):
         return spec_of(shape, strides, dtype), HOST if device.type == "cpu" else device.index
 
     def allocator(self, spec: Spec, place: int) -> Callable[[], Array]:
-        # As torch's compiled code allocates: on the current device, without the dispatcher.
-        empty = getattr(
-            torch._C._dynamo.guards,
-            "_empty_strided_cpu" if place == HOST else "_empty_strided_cuda",
-        )
+        empty = private.empty_strided_on_cpu if place == HOST else private.empty_strided_on_gpu
         return partial(empty, spec.shape, spec.strides, getattr(torch, spec.dtype))
 
     def stream_getter(self, place: int) -> Callable[[], Stream]:
-        return (lambda: 0) if place == HOST else partial(torch._C._cuda_getCurrentRawStream, place)
+        return (lambda: 0) if place == HOST else private.stream_getter(place)
 
     def place_getter(self) -> Callable[[], int] | None:
         # Not the driver's, which torch leaves on another GPU while its own has no context.
-        return torch._C._cuda_getDevice if torch.cuda.device_count() > 1 else None
+        return private.device_getter() if torch.cuda.device_count() > 1 else None
 
     def made_current(self, place: int) -> AbstractContextManager[object]:
         return torch.cuda.device(place)
@@ -134,25 +117,21 @@ class TorchBackend(Backend):
             torch.addmm(bias, left, right, out=out)
 
     def blas_handle(self, stream: Stream) -> int:
-        handle: int = torch._C._cuda_getCurrentBlasHandle()
-        return handle
+        return private.blas_handle()
 
     def cuda_version(self) -> int:
         return int(str(torch.version.cuda).partition(".")[0])
 
-    def recurrent_tf32(self) -> bool:
-        return torch._C._get_fp32_precision_getter("cuda", "rnn") == "tf32"
+    def allows_tf32(self, setting: str) -> bool | None:
+        return None if setting == "matmul" else private.float32_precision("cuda", setting) == "tf32"
 
     def all_reduce(self, memory: Array, group: str) -> None:
-        torch.distributed.all_reduce(memory.view(torch.float64), group=_group_named(group))
+        torch.distributed.all_reduce(memory.view(torch.float64), group=private.group_named(group))
 
     def all_gather(self, memory: Array, group: str) -> None:
-        found = _group_named(group)
+        found = private.group_named(group)
         parts = list(memory.chunk(found.size()))
         torch.distributed.all_gather(parts, parts[found.rank()], group=found)
-
-    def owner(self, array: Array) -> object:
-        return array.untyped_storage()
 
     def is_writable(self, given: Array, adopted: Array) -> bool:
         is_same = given.data_ptr() == adopted.data_ptr()
@@ -164,4 +143,4 @@ class TorchBackend(Backend):
 
 
 TORCH = TorchBackend()
-hide(call_hidden)
+private.hide(call_hidden)

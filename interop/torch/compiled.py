@@ -7,32 +7,33 @@ calls the pair directly and pays for no autograd kernel written in Python.
 from __future__ import annotations
 
 import ast
+import hashlib
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
+from importlib.resources import files
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx.traceback import get_current_meta
 
-from ..mailbox import Ticket, open_tickets
-from ..op import OPS, Array, Call, Op, Options, Outputs
+from ..mailbox import open_tickets
+from ..op import FORMER_OPTIONS, OPS, AnyOp, Array, Call, Options, Outputs, Policy
 from ..prepare import check_not_an_array, prepare
-from ..rescaling import lend
-from ..runner import Pending, Runner
+from ..runner import Memo, Runner
 from ..spec import NUMBER, Spec
 from .autograd import (
     check_differentiable,
-    checked_upstream,
-    one_or_several,
+    checked_upstreams,
     refuse_second_derivative,
-    saved_tensor_hooks,
     wanted_inputs,
 )
 from .backend import TORCH, spec_of
 from .examples_of_sizes import symbolic, with_examples
 from .graph_trees import is_warming_up, watch_if_captured
 from .late_errors import raise_after_backward
+from .private import saved_tensor_hooks
 
 _library = torch.library.Library("cupy_losses", "DEF")
 for _schema in (
@@ -46,9 +47,16 @@ for _schema in (
     _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
 operators = torch.ops.cupy_losses
 
-# Torch keeps compiled graphs on disk, with the sizes that `describe` gave. Raising this number
-# retires them, when a release changes the outputs or the saved state of a call.
-_REVISION = 4
+
+@cache
+def _code_digest() -> str:
+    """Torch keeps compiled graphs on disk, with the sizes that `describe` gave. With this in each
+    call, no graph outlives the code that laid out its arrays."""
+    digest = hashlib.sha256()
+    for package in ("cupy_losses", "cupy_losses.interop", "cupy_losses.kernels_cu"):
+        for path in sorted(Path(str(files(package))).rglob("*")):
+            digest.update(path.read_bytes() if path.suffix in (".py", ".cu", ".cuh") else b"")
+    return digest.hexdigest()[:16]
 
 
 def apply(call: Call) -> Array:
@@ -60,7 +68,7 @@ def apply(call: Call) -> Array:
     for index, value in enumerate(inputs):
         if isinstance(value, Tensor):
             tensors.append(value)
-        elif isinstance(value, float | torch.SymFloat) and op.inputs[index] in op.numbers:
+        elif isinstance(value, float | torch.SymFloat) and op.names[index] in op.numbers:
             if has_static_value(value):
                 constants.append((index, guard_scalar(value)))
                 continue
@@ -70,26 +78,30 @@ def apply(call: Call) -> Array:
             check_not_an_array(op, index, type(value), Tensor)
             continue
         given.append(index)
-    options = tuple(guard_scalar(v) if isinstance(v, int | float) else v for v in options)
-    text = _encode(op.name + op.identity, tuple(given), op.check(options), _REVISION, *constants)
-    return one_or_several(operators.call(text, tensors))
+    options = op.check([guard_scalar(v) if isinstance(v, int | float) else v for v in options])
+    text = _encode(op.name + op.identity, tuple(given), options, *constants)
+    return op.packed(operators.call(text, tensors))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _encode(name: str, given: object, options: object, revision: int, *constants: Any) -> str:
-    return repr((name, given, options, revision, *((i, value.hex()) for i, value in constants)))
+def _encode(name: str, given: object, options: Options, *constants: Any) -> str:
+    named = dict(zip(OPS[name].options._fields, options, strict=True))
+    return repr((name, given, named, _code_digest(), *((i, v.hex()) for i, v in constants)))
 
 
 @lru_cache(maxsize=1024)
-def _parse(text: str) -> tuple[Op, tuple[int, ...], Options, tuple[Any, ...]]:
+def _parse(text: str) -> tuple[AnyOp, tuple[int, ...], Options, tuple[Any, ...]]:
     """The last are the inputs without the tensors."""
-    name, given, options, _, *constants = ast.literal_eval(text)
+    name, given, named, _, *constants = ast.literal_eval(text)
     if name not in OPS:
         raise RuntimeError(
             f"this program calls your op {name}: define it before running the program"
         )
-    numbers = {index: float.fromhex(digits) for index, digits in constants}
-    return OPS[name], given, options, tuple(map(numbers.get, range(len(OPS[name].inputs))))
+    op, numbers = OPS[name], {index: float.fromhex(digits) for index, digits in constants}
+    if isinstance(named, tuple):  # version 0.4 stored them in order
+        pairs = zip(FORMER_OPTIONS.get(name, op.options._fields), named, strict=True)
+        named = {option: value for option, value in pairs if option != "_"}
+    return op, given, op.options(**named), tuple(map(numbers.get, range(len(op.names))))
 
 
 def _decode(text: str, tensors: Sequence[Tensor]) -> tuple[Call, tuple[int, ...]]:
@@ -110,9 +122,10 @@ def _spec(value: Tensor | float | None) -> Spec | None:
 def _describe(call: Call) -> Outputs:
     op, inputs, options, _ = call
     specs = tuple(map(_spec, inputs))
-    if examples := with_examples(specs):  # the types of the early gradients depend on the sizes
-        return op.describe(examples, options)._replace(early=())
-    return op.describe(specs, options)
+    examples = with_examples(specs)
+    outputs = op.describe(op.inputs(*examples or specs), options)
+    # The types of the early gradients depend on the sizes.
+    return outputs._replace(early=()) if examples else outputs
 
 
 def _fake(like: Tensor, spec: Spec | None) -> Tensor:
@@ -126,24 +139,22 @@ class _Link(NamedTuple):
     storage. So it is freed with that, and where the state has been copied it is merely missing."""
 
     runner: Runner
-    pending: Pending
-    ticket: Ticket | None
+    memo: Memo
 
 
 def _forward(
     op: str, tensors: list[Tensor], ahead: Sequence[int] = (), is_recorded: bool = False
 ) -> list[Array]:
     runner, inputs, addresses = prepare(TORCH, _decode(op, tensors)[0])
-    rescales = runner.op.rescales
-    if ahead and not rescales and (saved_tensor_hooks() or is_warming_up(tensors[0])):
+    if ahead and not runner.rescales and (saved_tensor_hooks() or is_warming_up(tensors[0])):
         ahead = ()
-    result, state, pending, ticket = runner.forward(inputs, addresses, ahead, None, is_recorded)
-    state.resize_(runner.outputs.saved_bytes)  # without the scratch
-    outputs = [*result, state] if runner.several else [result, state]
-    if rescales and (written := pending.pop()):
-        outputs += [written[0][index] for index in ahead]
+    outputs, state, memo = runner.forward(inputs, addresses, tuple(ahead), None, is_recorded)
+    outputs.append(state.resize_(runner.saved_bytes))  # without the temporaries
+    if runner.rescales:
+        outputs += memo.early
+        memo.early = ()
     if is_recorded:
-        state.untyped_storage().cupy_losses = _Link(runner, pending, ticket)
+        state.untyped_storage().cupy_losses = _Link(runner, memo)
     return outputs
 
 
@@ -153,15 +164,15 @@ def _backward(
     runner, inputs, addresses = prepare(TORCH, _decode(op, tensors)[0])
     link: _Link | None = getattr(state.untyped_storage(), "cupy_losses", None)
     if runner.outputs.check:
-        for ticket in [link.ticket] if link else list(open_tickets):
+        for ticket in [link.memo.ticket] if link else list(open_tickets):
             if ticket and ticket.awaits_backward:
                 raise_after_backward(ticket)
-    results = 1 + len(runner.outputs.more)
-    given, stride = checked_upstream(runner, upstream[:results])
-    pending = link.pending if link and link.runner is runner else []
+    results = len(runner.outputs.results)
+    memo = link.memo if link and link.runner is runner else Memo()
     if len(upstream) > results:
-        pending = lend(runner, wanted, upstream[results:])
-    gradients = runner.backward(inputs, addresses, state, given, stride, wanted, pending)
+        memo = Memo.lending(upstream[results:])
+    given = checked_upstreams(runner, upstream[:results])
+    gradients = runner.backward(inputs, addresses, state, *given, tuple(wanted), memo)
     return [gradients[index] for index in wanted]
 
 
@@ -171,8 +182,10 @@ def _fake_forward(
     call, like = _decode(op, tensors)[0], tensors[0]
     outputs = _describe(call)
     state = like.new_empty((symbolic(outputs.saved_bytes),), dtype=torch.uint8)
-    results = [_fake(like, spec) for spec in (outputs.result, *outputs.more)]
-    early = [_fake(like, outputs.early[index]) for index in ahead if call[0].rescales]
+    results = [_fake(like, spec) for spec in outputs.results]
+    early = [
+        _fake(like, outputs.early[index]) for index in ahead if call[0].policy is Policy.RESCALE
+    ]
     return [*results, state, *early]
 
 
@@ -190,13 +203,13 @@ class _Call(torch.autograd.Function):
         wanted = [given[index] for index in wanted_inputs(ctx.needs_input_grad[2:])]
         ctx.op, ctx.given, ctx.wanted = op, given, wanted
         described, is_recorded = _describe(call), is_grad_enabled and bool(wanted)
-        if call[0].rescales:
+        if call[0].policy is Policy.RESCALE:
             is_ahead = described.early and all(described.early[index] for index in wanted)
         else:  # a checkpoint within the compiled code shows in one of these two ways
             is_ahead = not saved_tensor_hooks() and "recompute" not in get_current_meta()
         ahead = wanted if is_recorded and is_ahead else []
         outputs = operators.forward.default(op, tensors, ahead, is_recorded)
-        results = 1 + len(described.more)
+        results = len(described.results)
         if described.check:
             watch_if_captured(outputs[results])
         ctx.save_for_backward(*outputs[results:], *tensors)

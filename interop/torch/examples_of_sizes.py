@@ -13,8 +13,7 @@ from typing import Any
 
 import torch
 
-from ..op import Specs
-from ..spec import NUMBER, Spec
+from ..spec import Spec, Specs
 
 _UNKNOWN = 1009  # stands for every size that depends on data
 
@@ -73,4 +72,4 @@ def with_examples(specs: Specs) -> Specs | None:
     def each(spec: Spec) -> Spec:
         return Spec(tuple(map(wrapped, spec.shape)), tuple(map(wrapped, spec.strides)), spec.dtype)
 
-    return tuple(each(spec) if spec and spec is not NUMBER else spec for spec in specs)
+    return tuple(each(spec) if spec and not spec.is_number else spec for spec in specs)

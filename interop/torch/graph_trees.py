@@ -6,7 +6,6 @@ operator that does only that, and which Inductor keeps out of the graphs.
 
 from __future__ import annotations
 
-import sys
 from functools import lru_cache
 
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor
 from ...kernels_cu import simulator
 from ..checking import raise_arrived
 from ..context import context_of
+from . import private
 from .backend import TORCH
 
 _library = torch.library.Library("cupy_losses", "FRAGMENT")
@@ -26,8 +26,7 @@ _library.define(
 def watch_if_captured(state: Tensor) -> None:
     """Called while a checked op is traced. Inductor moves `watch` behind all else, since nothing
     depends on it. Without partitions, it would give up its graphs instead."""
-    config = sys.modules.get("torch._inductor.config")
-    if state.is_cuda and config and config.triton.cudagraphs and config.graph_partition:
+    if state.is_cuda and private.inductor_captures_partitions():
         torch.ops.cupy_losses.watch.default(state)
 
 
@@ -51,10 +50,7 @@ def _watch(state: Tensor) -> None:
 def is_warming_up(tensor: Tensor) -> bool:
     """Before a capture, torch runs the code once on a stream of its own, and fails if that keeps
     any memory but its outputs."""
-    trees = sys.modules.get("torch._inductor.cudagraph_trees")
-    if not (trees and tensor.is_cuda and torch._C._is_key_in_tls("tree_manager_containers")):
-        return False
-    manager = trees.get_manager(tensor.get_device(), create_if_none_exists=False)
+    manager = private.graph_tree_manager(tensor)
     return bool(manager and manager.stream == torch.cuda.current_stream(tensor.device))
 
 

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from functools import partial
 
-from torch.autograd import Variable
-
 from ..mailbox import Ticket, raise_errors, settle
-from .backend import TORCH
+from .private import after_backward, is_in_backward
 
 _REMARK = " (found by the check of this step's forward)"
 
@@ -17,8 +15,8 @@ def raise_after_backward(ticket: Ticket) -> None:
     of forward leaves the GPU with plenty to do."""
     if ticket.is_clean():
         return
-    if TORCH.is_in_backward():
-        Variable._execution_engine.queue_callback(partial(_wait, ticket))
+    if is_in_backward():
+        after_backward(partial(_wait, ticket))
     elif settle(ticket):  # a tracer has made backward a plain function
         _raise(ticket)
 
@@ -26,7 +24,7 @@ def raise_after_backward(ticket: Ticket) -> None:
 def _wait(ticket: Ticket) -> None:
     # An error would cancel the callbacks behind this one, and DDP's ends its step. So it goes last.
     if settle(ticket):
-        Variable._execution_engine.queue_callback(partial(_raise, ticket))
+        after_backward(partial(_raise, ticket))
 
 
 def _raise(ticket: Ticket) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..op import KERNELS
+from .private import dispatch_modes
 
 _library = torch.library.Library("cupy_losses", "FRAGMENT")
 _library.define(
@@ -27,7 +28,7 @@ def launch(
             f"{name} would write to a tensor that requires grad, behind autograd's back: declare "
             f"the pointer const if it is only read, or use define_op or torch.no_grad()"
         )
-    if not (torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()):
+    if not (torch.compiler.is_compiling() or dispatch_modes()):
         KERNELS[key](geometry, args)
         torch.autograd.graph.increment_version(written)
         return

@@ -29,16 +29,19 @@ template <bool kFirst, class A, class B> struct Choice { using Type = A; };
 template <class A, class B> struct Choice<false, A, B> { using Type = B; };
 template <bool kFirst, class A, class B> using Choose = typename Choice<kFirst, A, B>::Type;
 
-template <class T> constexpr bool kIsHalf = false;
-template <> constexpr bool kIsHalf<f16> = true;
-template <> constexpr bool kIsHalf<bf16> = true;
-template <class T> constexpr bool kIsBool = false;
-template <> constexpr bool kIsBool<b8> = true;
-template <class T> constexpr bool kIsFloat16 = false;
-template <> constexpr bool kIsFloat16<f16> = true;
+// A base class that is left out unless it is wanted.
+template <class Part> struct Without {};
+template <bool kWanted, class Part> using If = Choose<kWanted, Part, Without<Part>>;
+
+template <class A, class B> constexpr bool kIsSame = false;
+template <class T> constexpr bool kIsSame<T, T> = true;
+template <class T> constexpr bool kIsBool = kIsSame<T, b8>;
+template <class T> constexpr bool kIsHalf = kIsSame<T, f16> || kIsSame<T, bf16>;
 
 // Calls visit(Index<0>()) up to visit(Index<kCount - 1>()), for loops over things of different types.
-template <int kValue> struct Index { static constexpr int k = kValue; };
+template <int kValue> struct Index {
+  DEVICE constexpr operator int() const { return kValue; }
+};
 template <int kCount, class Visit> DEVICE void for_indices(Visit visit) {
   if constexpr (kCount > 0) {
     for_indices<kCount - 1>(visit);
@@ -59,6 +62,24 @@ template <class T> DEVICE T lowest() { return T(sizeof(T) == 8 ? -1.797693134862
 
 template <class T> DEVICE constexpr T smaller(T a, T b) { return a < b ? a : b; }
 template <class T> DEVICE constexpr T larger(T a, T b) { return a < b ? b : a; }
+DEVICE constexpr int largest_divisor(int n, int most) { return n % most == 0 ? most : largest_divisor(n, most - 1); }
+
+// For a struct whose fields are all of type T.
+template <class T, class S> struct Fields { T of[sizeof(S) / sizeof(T)]; };
+template <class T, class S> DEVICE S add_fields(const S& a, const S& b) {
+  auto sum = bit_cast<Fields<T, S>>(a);
+  const auto more = bit_cast<Fields<T, S>>(b);
+#pragma unroll
+  for (int i = 0; i < sizeof(S) / sizeof(T); ++i) sum.of[i] += more.of[i];
+  return bit_cast<S>(sum);
+}
+// Unlike 0, adding to -0 takes no instruction.
+template <class T, class S> DEVICE S negative_zeros() {
+  Fields<T, S> zeros;
+#pragma unroll
+  for (T& field : zeros.of) field = -T(0);
+  return bit_cast<S>(zeros);
+}
 
 // Round to nearest even without the sm_80 instruction.
 DEVICE u32 bf16_bits(float value) {

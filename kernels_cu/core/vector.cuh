@@ -36,6 +36,13 @@ template <class T, int N> struct Vector {
     return vector;
   }
 
+  template <class Acc> static DEVICE Vector filled(Acc value) {
+    Acc values[N];
+#pragma unroll
+    for (Acc& each : values) each = value;
+    return round(values);
+  }
+
   DEVICE void forget_unpacked() {
     if constexpr (kHalf) {
 #pragma unroll

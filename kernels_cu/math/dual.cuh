@@ -22,23 +22,39 @@ DEVICE Acc digamma(Acc x) {
 
 namespace formula {
 
+// value + correction, which costs nothing where the compiler knows that to be 0.
+DEVICE Acc corrected(Acc value, Acc correction) { return correction == 0 ? value : value + correction; }
+
 struct real {
   Acc value, change;
+  // What rounding has taken from a number that the library gives, such as a probability near 1. Sums and logarithms
+  // use it, so that 1 - prob keeps its digits.
+  Acc residual = 0;
 
   DEVICE real() : value(0), change(0) {}
   DEVICE real(Acc value, Acc change) : value(value), change(change) {}
   template <class Number, class = decltype(Acc(Number()))>
   DEVICE real(Number constant) : value(Acc(constant)), change(0) {}
   DEVICE explicit operator bool() const { return value != 0; }
+
+  static DEVICE real _sum(Acc large, Acc small, Acc change) {
+    real sum(large + small, change);
+    sum.residual = ::fabs(sum.value) < infinity<Acc>() ? large - sum.value + small : 0;
+    return sum;
+  }
 };
 
 // A function of one argument, given its value and its slope there.
 DEVICE real through(real x, Acc value, Acc slope) { return {value, chain(slope, x.change)}; }
 
 DEVICE real operator+(real a) { return a; }
-DEVICE real operator-(real a) { return {negated(a.value), -a.change}; }
-DEVICE real operator+(real a, real b) { return {a.value + b.value, a.change + b.change}; }
-DEVICE real operator-(real a, real b) { return {a.value - b.value, a.change - b.change}; }
+DEVICE real operator-(real a) { return a.value = negated(a.value), a.change = -a.change, a.residual = -a.residual, a; }
+DEVICE real operator+(real a, real b) {
+  return {corrected(a.value + b.value, a.residual + b.residual), a.change + b.change};
+}
+DEVICE real operator-(real a, real b) {
+  return {corrected(a.value - b.value, a.residual - b.residual), a.change - b.change};
+}
 DEVICE real operator*(real a, real b) {
   return {a.value * b.value, chain(b.value, a.change) + chain(a.value, b.change)};
 }
@@ -88,10 +104,14 @@ DEVICE real rsqrt(real x) {
 }
 DEVICE real exp(real x) { return through(x, ::exp(x.value), ::exp(x.value)); }
 DEVICE real expm1(real x) { return through(x, ::expm1(x.value), ::exp(x.value)); }
-DEVICE real log(real x) { return through(x, ::log(x.value), reciprocal(x.value)); }
+DEVICE real log(real x) {
+  return through(x, corrected(::log(x.value), chain(reciprocal(x.value), x.residual)), reciprocal(x.value));
+}
 DEVICE real log2(real x) { return through(x, ::log2(x.value), Acc(1.4426950408889634) / x.value); }
 DEVICE real log10(real x) { return through(x, ::log10(x.value), Acc(0.4342944819032518) / x.value); }
-DEVICE real log1p(real x) { return through(x, ::log1p(x.value), reciprocal(1 + x.value)); }
+DEVICE real log1p(real x) {
+  return x.residual != 0 && x < -0.5 ? log(1 + x) : through(x, ::log1p(x.value), reciprocal(1 + x.value));
+}
 DEVICE real xlogy(real x, real y) {
   const real logarithm = log(y);
   return {times(x, logarithm).value, chain(logarithm.value, x.change) + chain(logarithm.change, x.value)};
@@ -159,3 +179,15 @@ ALSO_AS(ceilf, ceil)
 ALSO_AS(lgammaf, lgamma)
 
 }  // namespace formula
+
+using formula::real;
+
+// Values as dual numbers that change along the one numbered `along`, or along none.
+template <int N> struct Duals {
+  real of[N];
+
+  DEVICE Duals(const Acc (&values)[N], int along = -1) {
+#pragma unroll
+    for (int k = 0; k < N; ++k) of[k] = real(values[k], k == along);
+  }
+};

@@ -1,11 +1,18 @@
-// The sigmoid focal loss, with its slopes worked out: dual numbers take 60% more instructions.
+// Functions for the formulas of the focal losses, on dual numbers.
 #pragma once
-#include "math/formula.cuh"
+#include "math/dual.cuh"
 
 namespace formula {
 
-// The last three are constants.
-DEVICE real focal(real logit, real target, real positive, real negative, real power) {
+// pow for a base from 0 to 1 and a constant power, in a few instructions. It is flat at 0, where the loss is too.
+DEVICE real focus(real missed, real gamma) {
+  const Acc value = raised(missed.value, gamma.value);
+  return through(missed, value, missed < 1e-30 ? 0 : gamma.value * value * reciprocal(missed.value));
+}
+
+// The sigmoid focal loss, with its derivatives worked out: dual numbers take 60% more instructions. The last three
+// are constants.
+DEVICE real sigmoid_focal(real logit, real target, real positive, real negative, real power) {
   const Acc x = logit.value, t = target.value, gamma = power.value;
   const Acc likelier = reciprocal(1 + decay_of(x)), other = decay_of(x) * likelier;
   const Acc p = x < 0 ? other : likelier, q = x < 0 ? likelier : other;

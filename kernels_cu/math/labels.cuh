@@ -4,7 +4,7 @@
 //
 // Needs the types Acc, Label, Checked, Weight and Normalizer, and the flag kWeighted.
 #pragma once
-#include "core/positions.cuh"
+#include "core/mailbox.cuh"
 #include "core/reduce.cuh"
 #include "core/vector.cuh"
 
@@ -42,18 +42,6 @@ DEVICE u64 bits_of_label(Label label) { return kFloatLabels ? bit_cast<u64>(doub
 struct alignas(16) Header {
   Acc denominator, inverse;
   Acc spoiled;  // 1 where a bad label makes the one reduced loss NaN
-  Acc unused;
-};
-
-// Host memory, read by interop/reports.py.
-struct Mailbox {
-  u64 finished;
-  u64 state;  // of the report: 0 empty, 1 being written, 2 full
-  u64 kept;   // 1 more than the labels that are classes, for a plan that asks
-  u64* alarm;
-  u64 label;
-  i64 kind, argument, position, classes, rank;
-  i64 shape[kMaxAxes];
 };
 
 struct LabelCount {
@@ -62,12 +50,12 @@ struct LabelCount {
 };
 
 struct CheckArgs {
-  Positions positions;
+  Positions<1> positions;
   i64 order[kMaxAxes];  // of their dimensions, outermost first; with `checked`, C order
   LabelRule rule;
   i64 rank;
   i64 shape[kMaxAxes];
-  i64 argument;  // which name the message gives the labels
+  i64 message;  // as in Mailbox
   i64 weight_stride;
   i64 reduced;  // 0 for reduction "none"
   i64 divide_by_weight;
@@ -92,22 +80,15 @@ DEVICE Choose<kWeighted, Acc, int> weight_of(const CheckArgs& a, int label) {
   return label < 0 ? 0 : kWeighted && a.weight ? widen(a.weight[label * a.weight_stride]) : 1;
 }
 
-DEVICE void tell_host(u64& word, u64 value) { *static_cast<volatile u64*>(&word) = value; }
-
-template <class AnyArgs> DEVICE void report_none(const AnyArgs& a) {
+DEVICE void report_none(const CheckArgs& a) {
   if (a.mailbox) tell_host(a.mailbox->finished, 1);
 }
 
 // A graph's replays share a mailbox, where the first report stays until the host has read it.
-template <class AnyArgs> DEVICE void report_bad_label(const AnyArgs& a, u64 label, i64 position, i64 classes) {
+DEVICE void report_bad_label(const CheckArgs& a, u64 label, i64 position, i64 classes) {
   if (!a.mailbox || atomicCAS(&a.mailbox->state, 0ull, 1ull) != 0) return;
   Mailbox& mail = *a.mailbox;
-  mail.label = label;
-  mail.kind = kFloatLabels ? 2 + a.rule.takes_shares : LabelValue(-1) < LabelValue(1);
-  mail.argument = a.argument;
-  mail.position = position;
-  mail.classes = classes;
-  mail.rank = a.rank;
+  mail.message = a.message, mail.value = label, mail.bound = classes, mail.position = position, mail.rank = a.rank;
   for (int d = 0; d < kMaxAxes; ++d) mail.shape[d] = a.shape[d];
   // The host may look at any time, so each word arrives after all that it vouches for.
   __threadfence_system(), tell_host(mail.state, 2);
@@ -115,14 +96,14 @@ template <class AnyArgs> DEVICE void report_bad_label(const AnyArgs& a, u64 labe
   __threadfence_system(), tell_host(*mail.alarm, 1);
 }
 
-template <class AnyArgs> DEVICE void write_header(const AnyArgs& a, double weight, bool bad) {
+DEVICE void write_header(const CheckArgs& a, double weight, bool bad) {
   double denominator = a.divide_by_weight ? weight : a.denominator;
   if (a.normalizer) denominator = double(widen(*a.normalizer));
   if (a.zero_if_none_kept && denominator == 0 && weight == 0) denominator = 1;
   *a.header = {Acc(denominator), Acc(1 / denominator), Acc(bad && a.reduced)};
 }
 
-// Adds the labels from `least` on to a counted, one by one, as the thread numbered `thread` of `step`.
+// Adds the labels from `least` on to a count, one by one, as the thread numbered `thread` of `step`.
 template <class Int, class Read>
 DEVICE void check_singly(const CheckArgs& a, Read read, Int least, Int thread, Int step, LabelCount& counted) {
   constexpr int kInFlight = 4;

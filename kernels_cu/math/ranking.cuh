@@ -1,6 +1,6 @@
 // Functions for the formulas of the ranking losses, on dual numbers.
 #pragma once
-#include "math/formula.cuh"
+#include "math/dual.cuh"
 
 namespace formula {
 

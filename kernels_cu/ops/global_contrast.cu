@@ -38,7 +38,7 @@ struct Lanes {
 };
 
 struct Args {
-  Positions pixels;
+  Positions<1> pixels;
   i64 images;
   i64 channels;
   i64 image_stride;

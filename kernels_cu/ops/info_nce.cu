@@ -7,21 +7,24 @@
 
 constexpr int kWidth = 16 / sizeof(Logit), kThreads = 256, kInFlight = 4;
 
+struct Scales {
+  Acc gain;   // of the logits' gradient
+  Acc share;  // of one loss in the mean, over that gain
+};
+
 struct Args {
   i64 queries;
   i64 pitch;         // of the logits and their gradient: whole vectors
-  i64 column_start;  // in `losses`
   i64 vector_lanes;  // threads along a row, in differentiate
   const Logit* logits;
   int* labels;
-  Acc* losses;  // two factors, then from element 4 each row's loss, and each column's if kSymmetric
+  Acc* losses;  // of each row and then, if kSymmetric, of each column
+  Scales* scales;
   Acc* result;
   Logit* gradient;
   const Acc* upstream;
   Acc* factor;
 };
-
-DEVICE const Acc* row_losses(const Args& a) { return a.losses + 4; }
 
 extern "C" __global__ void __launch_bounds__(kThreads) count_up(const Args a) {
   for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < a.queries; i += i64(gridDim.x) * blockDim.x)
@@ -33,13 +36,13 @@ extern "C" __global__ void __launch_bounds__(kThreads) count_up(const Args a) {
 extern "C" __global__ void __launch_bounds__(1024) take_mean(const Args a) {
   double sum = 0;
   for (i64 i = threadIdx.x; i < a.queries; i += blockDim.x)
-    sum += row_losses(a)[i] + (kSymmetric ? a.losses[a.column_start + i] : 0);
+    sum += a.losses[i] + (kSymmetric ? a.losses[a.queries + i] : 0);
   sum = block_reduce(sum, 0.0, Sum());
   if (threadIdx.x != 0) return;
   const double terms = double(a.queries) * (1 + kSymmetric);
   const Acc gain = kIsHalf<Logit> ? 16384 / larger(smaller(sum, 1.0), 1e-30) : 1;
   *a.result = Acc(sum / terms);
-  a.losses[0] = gain, a.losses[1] = Acc(1 / (larger(terms, 1.0) * gain)), a.losses[2] = a.losses[3] = 0;
+  *a.scales = {gain, Acc(1 / (larger(terms, 1.0) * gain))};
 }
 
 // Row or column i, as seen from its right answer: another entry z has probability exp(z - answer - loss).
@@ -53,8 +56,8 @@ struct Line {
 
 // A thread keeps one vector of columns, and walks down the rows.
 extern "C" __global__ void __launch_bounds__(kThreads) differentiate(const Args a) {
-  if (blockIdx.x == 0 && threadIdx.x == 0) *a.factor = *a.upstream * a.losses[1];
-  const Acc gain = a.losses[0];
+  if (blockIdx.x == 0 && threadIdx.x == 0) *a.factor = *a.upstream * a.scales->share;
+  const Acc gain = a.scales->gain;
   const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x,
             row_lanes = i64(gridDim.x) * blockDim.x / a.vector_lanes;
   if (thread / a.vector_lanes >= row_lanes) return;
@@ -62,7 +65,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) differentiate(const Args 
     Line columns[kWidth];
 #pragma unroll
     for (int i = 0; i < kWidth * kSymmetric; ++i)
-      columns[i] = Line(a, a.losses + a.column_start, smaller(column + i, a.queries - 1));
+      columns[i] = Line(a, a.losses + a.queries, smaller(column + i, a.queries - 1));
     for (i64 first = thread / a.vector_lanes; first < a.queries; first += kInFlight * row_lanes) {
       Vector<Logit, kWidth> loaded[kInFlight];
       Line rows[kInFlight];
@@ -70,7 +73,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) differentiate(const Args 
       for (int r = 0; r < kInFlight; ++r) {
         const i64 row = smaller(first + r * row_lanes, a.queries - 1);
         loaded[r] = loaded[r].load(a.logits + row * a.pitch + column, false);
-        rows[r] = Line(a, row_losses(a), row);
+        rows[r] = Line(a, a.losses, row);
       }
 #pragma unroll
       for (int r = 0; r < kInFlight; ++r) {
@@ -84,7 +87,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) differentiate(const Args 
               gain * (rows[r].probability(z) + (kSymmetric && column + i < a.queries ? columns[i].probability(z) : 0));
         }
         if (u64(row - column) < kWidth) {
-          const Acc own = gain * (expm1(-rows[r].loss) + (kSymmetric ? expm1(-a.losses[a.column_start + row]) : 0));
+          const Acc own = gain * (expm1(-rows[r].loss) + (kSymmetric ? expm1(-a.losses[a.queries + row]) : 0));
 #pragma unroll
           for (int i = 0; i < kWidth; ++i) values[i] = row - column == i ? own : values[i];
         }

@@ -1,4 +1,4 @@
-// What linear_cross_entropy needs around its matrix products and cross-entropy's own kernel.
+// What a chunked loss needs around its matrix products and the loss of its rows.
 //
 // list_rows gives each row a slot, the kept rows first, so that a chunk is a run of slots. A chunk's
 // rows are gathered, and their gradient is scattered back. Rows that are not kept are never read.
@@ -7,12 +7,12 @@
 #include "math/labels.cuh"
 
 struct ListArgs {
-  Positions positions;
+  Positions<1> positions;
   LabelRule rule;
   i64 weight_stride;
   i64 reduced;
-  i64 each;  // rows that a block lists
-  double z_loss;
+  i64 each;         // rows that a block lists
+  double steepest;  // bounds the gradient of a logit, besides the class weights
   const Label* labels;
   const Weight* weight;
   Header* header;
@@ -26,7 +26,7 @@ struct ListArgs {
 // Forward differentiates for an upstream value of 1, but in float16 at the largest scale at which no
 // logit's gradient can overflow.
 DEVICE void choose_scale(const ListArgs& a) {
-  constexpr bool kIsNarrow = kIsFloat16<Real>;
+  constexpr bool kIsNarrow = kIsSame<Real, f16>;
   Acc heaviest = kWeighted ? 0 : 1;
   if constexpr (kIsNarrow && kWeighted) {
     for (i64 c = threadIdx.x; c < a.rule.classes; c += blockDim.x) {
@@ -37,7 +37,7 @@ DEVICE void choose_scale(const ListArgs& a) {
   if (threadIdx.x != 0) return;
   *a.factor = 1;
   if (!kIsNarrow || !a.reduced) return;
-  const float bound = float(larger(heaviest + 2 * a.z_loss * 65536, 1e-30));  // a logsumexp is below 65536
+  const float bound = float(larger(heaviest + a.steepest, 1e-30));
   const float scale = bit_cast<float>(bit_cast<u32>(32768 / bound) & 0x7f800000);
   *a.factor = a.header->inverse / scale;
   a.header->inverse = scale;
@@ -98,7 +98,7 @@ extern "C" __global__ void __launch_bounds__(1024) list_rows(const __grid_consta
     }
   }
   if (blockIdx.x + 1 < gridDim.x) return;
-  if (threadIdx.x == 0 && a.mailbox) tell_host(a.mailbox->kept, kept + 1);
+  if (threadIdx.x == 0 && a.mailbox) tell_host(a.mailbox->count, kept + 1);
   choose_scale(a);
 }
 
@@ -123,7 +123,7 @@ DEVICE void copy_row(const From* from, i64 stride, To* to, i64 length, i64 lane,
 }
 
 struct MoveArgs {
-  Positions positions;  // of the input's rows
+  Positions<1> positions;  // of the input's rows
   i64 length;
   i64 stride;  // along a row that is read
   i64 pitch;   // of the chunk
@@ -131,7 +131,7 @@ struct MoveArgs {
   i64 slots;
   const int* rows;
   const Checked* slot_labels;
-  const void* from;
+  const void* source;
   void* to;
   const Acc* upstream;  // of each row, or null
   i64 upstream_stride;
@@ -149,7 +149,7 @@ template <class Move> DEVICE void each_slot(const MoveArgs& a, Move move) {
 
 extern "C" __global__ void __launch_bounds__(256) gather_rows(const __grid_constant__ MoveArgs a) {
   each_slot(a, [&](i64 slot, i64 lane, i64 lanes) {
-    const Real* from = static_cast<const Real*>(a.from) + locate(a.positions, a.rows[slot]).of[0];
+    const Real* from = static_cast<const Real*>(a.source) + locate(a.positions, a.rows[slot]).of[0];
     const Acc upstream = a.upstream ? a.upstream[a.rows[slot] * a.upstream_stride] : 1;
     const bool counts = a.slot_labels[slot] >= 0 && upstream != 0;  // or a NaN would reach the weight's gradient
     copy_row(counts ? from : nullptr, a.stride, static_cast<Real*>(a.to) + slot * a.pitch, a.length, lane, lanes);
@@ -160,16 +160,16 @@ extern "C" __global__ void __launch_bounds__(256) gather_rows(const __grid_const
 // The bias as each row of the logits, which the product then adds to.
 extern "C" __global__ void __launch_bounds__(256) spread_bias(const __grid_constant__ MoveArgs a) {
   each_slot(a, [&](i64 slot, i64 lane, i64 lanes) {
-    copy_row(static_cast<const Real*>(a.from), a.stride, static_cast<Real*>(a.to) + slot * a.pitch, a.length, lane,
+    copy_row(static_cast<const Real*>(a.source), a.stride, static_cast<Real*>(a.to) + slot * a.pitch, a.length, lane,
              lanes);
   });
 }
 
 // In float16 the input's gradient stays wide until it is rescaled.
 extern "C" __global__ void __launch_bounds__(256) scatter_rows(const __grid_constant__ MoveArgs a) {
-  using Early = Choose<kIsFloat16<Real>, Acc, Real>;
+  using Early = Choose<kIsSame<Real, f16>, Acc, Real>;
   each_slot(a, [&](i64 slot, i64 lane, i64 lanes) {
-    const Acc* from = a.slot_labels[slot] < 0 ? nullptr : static_cast<const Acc*>(a.from) + slot * a.pitch;
+    const Acc* from = a.slot_labels[slot] < 0 ? nullptr : static_cast<const Acc*>(a.source) + slot * a.pitch;
     copy_row(from, 1, static_cast<Early*>(a.to) + a.rows[slot] * a.length, a.length, lane, lanes);
   });
 }
@@ -182,7 +182,7 @@ struct LossArgs {
   const Acc* losses;  // of the kept slots
   const Header* header;
   Acc* result;
-  double* sums;  // for total_loss, if several blocks reduce
+  double* sums;  // for total.cu, if several blocks reduce
 };
 
 extern "C" __global__ void __launch_bounds__(1024) collect_losses(const LossArgs a) {
@@ -203,7 +203,7 @@ extern "C" __global__ void __launch_bounds__(1024) collect_losses(const LossArgs
 
 struct RescaleArgs {
   i64 count;
-  const void* from;  // null for zeros
+  const void* source;  // null for zeros
   void* to;
   const Acc* factor;
   const Acc* upstream;  // null for 1
@@ -211,9 +211,9 @@ struct RescaleArgs {
 
 template <class From, class To> DEVICE void rescale(const RescaleArgs& a) {
   const Acc factor = *a.factor * (a.upstream ? *a.upstream : 1);
-  if (a.from == a.to && factor == 1) return;
+  if (a.source == a.to && factor == 1) return;
   const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x;
-  copy_row(static_cast<const From*>(a.from), 1, static_cast<To*>(a.to), a.count, thread, i64(gridDim.x) * blockDim.x,
+  copy_row(static_cast<const From*>(a.source), 1, static_cast<To*>(a.to), a.count, thread, i64(gridDim.x) * blockDim.x,
            factor);
 }
 

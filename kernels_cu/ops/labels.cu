@@ -19,13 +19,11 @@ DEVICE Label label_at(const CheckArgs& a, i64 number) { return a.labels[locate(a
 DEVICE void conclude_check(const CheckArgs& a, const LabelCount& counted) {
   const bool bad = counted.first_bad < a.positions.count;
   write_header(a, counted.weight, bad);
-  if (bad)
-    report_bad_label(a, bits_of_label(label_at(a, counted.first_bad)), in_c_order(a, counted.first_bad),
-                     a.rule.classes);
-  else report_none(a);
+  if (!bad) return report_none(a);
+  report_bad_label(a, bits_of_label(label_at(a, counted.first_bad)), in_c_order(a, counted.first_bad), a.rule.classes);
 }
 
-// What a run of N labels adds to a counted, and their classes.
+// What a run of N labels adds to a count, and their classes.
 template <int N> struct CheckedRun {
   Vector<Checked, N> checked;
   Choose<kWeighted, Acc, int> weight = 0;

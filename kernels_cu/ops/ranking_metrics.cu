@@ -18,7 +18,7 @@ DEVICE Metrics add_metrics(const Metrics& a, const Metrics& b) {
 }
 
 struct Args {
-  Positions pools;
+  Positions<3> pools;
   LabelRule rule;
   i64 candidates;
   i64 score_stride;
@@ -28,12 +28,12 @@ struct Args {
   const Relevance* relevant;
   const Label* lengths;
   Metrics* partials;
-  Acc* result;
+  Acc *top1, *mrr, *map;
 };
 
 struct Pool {
   const Args& a;
-  Offsets offsets;
+  OffsetsOf<3> offsets;
   int length;  // negative if it is bad
 
   DEVICE Pool(const Args& a, i64 number) : a(a), offsets(locate(a.pools, number)) {
@@ -154,6 +154,6 @@ extern "C" __global__ void __launch_bounds__(1024) average_pools(const __grid_co
   for (i64 i = threadIdx.x; i < a.parts; i += blockDim.x) sum = add_metrics(sum, a.partials[i]);
   sum = block_reduce(sum, Metrics{}, add_metrics);
   if (threadIdx.x != 0) return;
-  a.result[0] = Acc(sum.top1 / sum.pools), a.result[1] = Acc(sum.reciprocal_rank / sum.pools),
-  a.result[2] = Acc(sum.precision / sum.pools);
+  *a.top1 = Acc(sum.top1 / sum.pools), *a.mrr = Acc(sum.reciprocal_rank / sum.pools),
+  *a.map = Acc(sum.precision / sum.pools);
 }

@@ -129,7 +129,7 @@ template <bool kForward> DEVICE void walk_tile(const Args& a, int direction, int
       for (int g = 0; g < Walker::kOffers; ++g) {
         Acc* to = reinterpret_cast<Acc*>(Weights::offered(nth, turn + 1)) + g * kPadded + unit.unit;
         if constexpr (kCluster == 1) *to = offers[g];
-        else for_indices<kCluster>([&](auto rank) { store_to_peer(to, decltype(rank)::k, offers[g]); });
+        else for_indices<kCluster>([&](auto rank) { store_to_peer(to, rank, offers[g]); });
       }
     }
     arrive();  // before the accesses to global memory, which it would wait for

@@ -8,7 +8,9 @@
 #include "core/reduce.cuh"
 #include "core/vector.cuh"
 
-constexpr int kThreads = 256, kDigitBits = 11, kBins = 1 << kDigitBits, kWidth = 16 / sizeof(Acc), kInFlight = 4;
+constexpr int kThreads = 256, kDigitBits = 11, kWidth = 16 / sizeof(Acc), kInFlight = 4;
+constexpr int kBins = 2048;
+static_assert(kBins == 1 << kDigitBits);
 constexpr int kLossBits = 8 * sizeof(Acc) - 1, kLossDigits = (kLossBits + kDigitBits - 1) / kDigitBits;
 
 struct Key {
@@ -133,7 +135,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) count_digit(const Args a)
   if (count_block(&a.counts->finished_blocks) == gridDim.x - 1) decide_digit(a, selection, of_loss, shift);
 }
 
-// Replaces each loss with its position's share of the mean, and leaves total_loss a sum from each block.
+// Replaces each loss with its position's share of the mean, and leaves total.cu a sum from each block.
 extern "C" __global__ void __launch_bounds__(kThreads, 4) sum_selected(const Args a) {
   const Selection selection = *a.selection;
   double sum = 0;

@@ -9,12 +9,12 @@
 #include "core/vector.cuh"
 
 struct SumArgs {
-  Positions results;  // offsets into the input, in the order of the output
-  Positions terms;
+  Positions<1> results;  // offsets into the input, in the order of the output
+  Positions<1> terms;
   i64 lanes;
   i64 lanes_are_inner;  // whether neighbouring threads take neighbouring results, or terms
   i64 parts;
-  const void* from;
+  const void* source;
   void* to;  // `parts` outputs, one after another
 };
 
@@ -28,7 +28,7 @@ template <class From, class To, int N> DEVICE void sum(const SumArgs& a) {
   for (i64 block = blockIdx.x; block < groups * a.parts; block += gridDim.x) {
     const i64 part = block / groups, result = (block % groups * lanes + lane) * N;
     const bool exists = result < a.results.count;
-    const From* from = static_cast<const From*>(a.from) + locate(a.results, exists ? result : 0).of[0];
+    const From* from = static_cast<const From*>(a.source) + locate(a.results, exists ? result : 0).of[0];
     Acc sums[N] = {};
     for (i64 first = part * depth + level; exists && first < a.terms.count; first += kInFlight * step) {
       Vector<From, N> loaded[kInFlight] = {};

@@ -2,12 +2,14 @@
 //
 // The output rows between two input rows form a band. In both directions a thread takes one output
 // column of a band: it interpolates the two input rows once, and then each output row from those.
-// Forward saves each position's Slopes, so that backward can take a few classes at a time.
+// Forward saves each position's SavedGradient, so that backward can take a few classes at a time.
 //
-// Needs what cross_entropy.cuh needs, and kVolume (there is a depth to interpolate too). For forward:
-// kForwardThreads, kForwardBlocks, kBunch (classes at a time) and kSure (how many the last bunch has).
+// Needs what softmax_head.cuh needs, and kVolume (there is a depth to interpolate too). For forward:
+// kForwardThreads, kForwardBlocks, kUnpacked (classes at a time) and kSure (how many the last fragment has).
 // For backward: kThreads, kBackwardBlocks and kChunk (classes at a time, a multiple of 4).
-#define OWN_MATH
+#include "math/softmax_head.cuh"
+
+using Real = Variable<0>::Type;
 
 // Along one dimension, output index x lies at max(x * step + shift, 0) / divisor of the input.
 struct Scale {
@@ -21,18 +23,36 @@ struct Scale {
   i64 gradient_stride;
 };
 
-struct Extra {
+// A position's Gradient for an upstream value of 1. Its `per_exp` is taken out as a common factor, which spares each
+// class a multiplication.
+struct alignas(16) SavedGradient {
+  Acc max, factor, at_label;
+  int label;
+
+  static DEVICE SavedGradient of(const softmax::Gradient& g) {
+    return {g.max, g.per_exp, g.at_label / g.per_exp, g.per_exp == 0 ? kIgnored : g.label};
+  }
+  DEVICE softmax::Gradient gradient(const SoftmaxOperands& a) const {
+    softmax::Gradient g;
+    g.label = label, g.max = max, g.per_exp = 1, g.at_label = at_label;
+    g.masses = {a.uniform_share}, g.per_mass = kSpread ? -a.header->inverse / factor : 0;
+    return g;
+  }
+};
+
+struct ByImageAndClass { i64 image, column; };
+
+struct Args : SoftmaxOperands {
   Scale depth;
   Scale height;
   Scale width;
   i64 images;
-  i64 input_stride;  // of the images
-  i64 gradient_stride;
+  ByImageAndClass input_strides, gradient_strides;
   i64 tile_rows;  // of the input, that a block takes in backward
   i64 tile_columns;
+  i64 tiles;
+  SavedGradient* saved;  // of each position
 };
-
-#include "math/softmax.cuh"
 
 struct Tap {
   int index;
@@ -65,24 +85,6 @@ DEVICE Acc in_depth(const Real* at, i64 behind, Acc weight) {
   return kVolume ? between(logit_at(at), logit_at(at + behind), weight) : logit_at(at);
 }
 
-// A position's Gradient for an upstream value of 1. Its `per_exp` is taken out as a common factor,
-// which spares each class a multiplication.
-struct alignas(16) Slopes {
-  Acc max, factor, at_label;
-  int label;
-
-  static DEVICE Slopes of(const Gradient& g) {
-    return {g.max, g.per_exp, g.at_label / g.per_exp, g.per_exp == 0 ? kIgnored : g.label};
-  }
-  DEVICE Gradient gradient(const Args& a) const {
-    Gradient g;
-    g.label = label, g.max = max, g.per_exp = 1, g.at_label = at_label,
-    g.scale = kSmoothed ? a.saved->inverse / factor : 0;
-    return g;
-  }
-};
-DEVICE Slopes* saved_slopes(const Args& a) { return reinterpret_cast<Slopes*>(a.saved + 1); }
-
 // One output column of a band, in forward.
 struct Column {
   const Real* corner;
@@ -90,72 +92,75 @@ struct Column {
   Acc across, deep;
 
   DEVICE Column(const Args& a, i64 image, int z, int band, int x) {
-    const Extra& e = a.extra;
-    const Tap depth = kVolume ? tap_of(e.depth, z) : Tap{}, width = tap_of(e.width, x);
-    corner = a.input + image * e.input_stride + depth.index * e.depth.input_stride + band * e.height.input_stride +
-             width.index * e.width.input_stride;
-    right = step_from(e.width, width.index), down = step_from(e.height, band), behind = step_from(e.depth, depth.index);
+    const Tap depth = kVolume ? tap_of(a.depth, z) : Tap{}, width = tap_of(a.width, x);
+    corner = input_of<0>(a) + image * a.input_strides.image + depth.index * a.depth.input_stride +
+             band * a.height.input_stride + width.index * a.width.input_stride;
+    right = step_from(a.width, width.index), down = step_from(a.height, band), behind = step_from(a.depth, depth.index);
     across = width.weight, deep = depth.weight;
-    index = (image * e.depth.outputs + z) * e.height.outputs * e.width.outputs + x;
+    index = (image * a.depth.outputs + z) * a.height.outputs * a.width.outputs + x;
   }
 
-  // For kBunch classes from `first` on: the logit in the band's upper input row, and its rise to the lower.
-  DEVICE void load(const Args& a, int first, Acc (&upper)[kBunch], Acc (&rise)[kBunch]) const {
-    const Real* at = corner + first * a.class_stride[kInput];
+  // For kUnpacked classes from `first` on: the logit in the band's upper input row, and its rise to the lower.
+  DEVICE void load(const Args& a, int first, Acc (&upper)[kUnpacked], Acc (&rise)[kUnpacked]) const {
+    const Real* at = corner + first * a.input_strides.column;
     const Real* taps[] = {at, at + right, at + down, at + down + right};
 #pragma unroll
-    for (int i = 0; i < kBunch; ++i) {
+    for (int i = 0; i < kUnpacked; ++i) {
       upper[i] = -infinity<Acc>(), rise[i] = 0;
-      if (i >= kSure && first + i >= a.classes) continue;
+      if (i >= kSure && first + i >= a.columns) continue;
       Acc values[4];
 #pragma unroll
-      for (int t = 0; t < 4; ++t) values[t] = in_depth(taps[t], behind, deep), taps[t] += a.class_stride[kInput];
+      for (int t = 0; t < 4; ++t) values[t] = in_depth(taps[t], behind, deep), taps[t] += a.input_strides.column;
       upper[i] = between(values[0], values[1], across), rise[i] = between(values[2], values[3], across) - upper[i];
     }
   }
 
-  DEVICE Position position(const Args& a, int y) const { return Position(a, index + y * a.extra.width.outputs, true); }
+  DEVICE softmax::Position position(const Args& a, int y) const {
+    Offsets offsets = {};
+    offsets.of[kResult] = index + y * a.width.outputs;
+    return {a, softmax::Given(a, offsets), true, 0};
+  }
 };
 
 extern "C" __global__ void __launch_bounds__(kForwardThreads, kForwardBlocks) forward(const __grid_constant__ Args a) {
   constexpr int kRows = 4;
-  const Extra& e = a.extra;
-  const i64 count = e.images * e.depth.outputs * e.height.inputs * e.width.outputs;
-  double loss_sum = 0;
+  const i64 count = a.images * a.depth.outputs * a.height.inputs * a.width.outputs;
+  ThreadSums sums = {};
   for (i64 number = i64(blockIdx.x) * kForwardThreads + threadIdx.x; number < count;
        number += i64(gridDim.x) * kForwardThreads) {
-    const i64 line = number / e.width.outputs, slice = line / e.height.inputs;
-    const int band = line - slice * e.height.inputs, end = first_output(e.height, band + 1);
-    const Column column(a, kVolume ? slice / e.depth.outputs : slice, kVolume ? slice % e.depth.outputs : 0, band,
-                        number - line * e.width.outputs);
-    for (int y = first_output(e.height, band); y < end; y += kRows) {
-      Position at[kRows];
-      Stats stats[kRows];
+    const i64 line = number / a.width.outputs, slice = line / a.height.inputs;
+    const int band = line - slice * a.height.inputs, end = first_output(a.height, band + 1);
+    const Column column(a, kVolume ? slice / a.depth.outputs : slice, kVolume ? slice % a.depth.outputs : 0, band,
+                        number - line * a.width.outputs);
+    for (int y = first_output(a.height, band); y < end; y += kRows) {
+      softmax::Position at[kRows];
+      softmax::HeadStats stats[kRows];
       Acc weights[kRows];
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
         at[r] = column.position(a, smaller(y + r, end - 1));
-        stats[r] = Stats::empty(), weights[r] = weight_of(e.height, y + r, band);
+        stats[r] = softmax::HeadStats::empty(), weights[r] = weight_of(a.height, y + r, band);
       }
 #pragma unroll 1
-      for (int first = 0; first < a.classes; first += kBunch) {
-        Acc upper[kBunch], rise[kBunch];
+      for (int first = 0; first < a.columns; first += kUnpacked) {
+        Acc upper[kUnpacked], rise[kUnpacked];
         column.load(a, first, upper, rise);
 #pragma unroll
         for (int r = 0; r < kRows && y + r < end; ++r) {
-          Bunch<kBunch, 1, false> bunch = {first, a.classes - first};
+          Fragment<kUnpacked, 1, false> fragment = {first, a.columns - first};
 #pragma unroll
-          for (int i = 0; i < kBunch; ++i) bunch.x[i] = upper[i] + weights[r] * rise[i];
-          stats[r].add(a, at[r], bunch);
+          for (int i = 0; i < kUnpacked; ++i) fragment.value[0][i] = upper[i] + weights[r] * rise[i];
+          stats[r].add(a, at[r], fragment);
         }
       }
 #pragma unroll
       for (int r = 0; r < kRows && y + r < end; ++r) {
-        saved_slopes(a)[at[r].index] = Slopes::of(Gradient(a, at[r], stats[r].finish(a, at[r], true, loss_sum)));
+        const SoftmaxTotals totals = stats[r].finish(a, at[r], true, sums);
+        a.saved[at[r].index] = SavedGradient::of(softmax::HeadGradient(a, at[r], totals, true, sums));
       }
     }
   }
-  store_block_loss<false>(a, loss_sum);
+  sums.store<1, false>(a);
 }
 
 // Backward's block takes kChunk classes of a tile of one input slice, band after band. The bands and
@@ -173,15 +178,14 @@ struct Tile {
   int slice, first_class, top, bottom, left, columns;
 
   DEVICE Tile(const Args& a, i64 number) : a(a) {
-    const Extra& e = a.extra;
     const auto take = [&](i64 total, i64 each) {
       const i64 count = (total + each - 1) / each, rest = number / count, own = number - rest * count;
       return number = rest, int(own * each);
     };
-    first_class = take(a.classes, kChunk);  // blocks that run together share their positions, in L2
-    left = take(e.width.inputs, e.tile_columns), top = take(e.height.inputs, e.tile_rows);
-    slice = take(e.depth.inputs, 1), image = number;
-    columns = smaller(e.tile_columns, e.width.inputs - left), bottom = smaller(top + e.tile_rows, e.height.inputs);
+    first_class = take(a.columns, kChunk);  // blocks that run together share their positions, in L2
+    left = take(a.width.inputs, a.tile_columns), top = take(a.height.inputs, a.tile_rows);
+    slice = take(a.depth.inputs, 1), image = number;
+    columns = smaller(a.tile_columns, a.width.inputs - left), bottom = smaller(top + a.tile_rows, a.height.inputs);
   }
 
   // Shared memory: a line for each thread, its weight, and a line for each column from left - 1 on.
@@ -190,17 +194,16 @@ struct Tile {
   static DEVICE Line* staged() { return reinterpret_cast<Line*>(across() + kThreads); }
 
   DEVICE void stage(const Tap& depth, int band) const {
-    const Extra& e = a.extra;
-    const Real* from =
-        a.input + image * e.input_stride + depth.index * e.depth.input_stride + band * e.height.input_stride;
-    const i64 down = step_from(e.height, band), behind = step_from(e.depth, depth.index);
+    const Real* from = input_of<0>(a) + image * a.input_strides.image + depth.index * a.depth.input_stride +
+                       band * a.height.input_stride;
+    const i64 down = step_from(a.height, band), behind = step_from(a.depth, depth.index);
     for (int j = threadIdx.x % 32; j < columns + 2; j += 32) {
-      const Real* at = from + smaller(larger(left - 1 + j, 0), int(e.width.inputs) - 1) * e.width.input_stride;
+      const Real* at = from + smaller(larger(left - 1 + j, 0), int(a.width.inputs) - 1) * a.width.input_stride;
 #pragma unroll
       for (int k = 0; k < kChunk; k += kThreads / 32) {
         const int i = k + threadIdx.x / 32;
         if (kChunk % (kThreads / 32) != 0 && i >= kChunk) break;
-        const Real* own = at + smaller(first_class + i, a.classes - 1) * a.class_stride[kInput];
+        const Real* own = at + smaller(first_class + i, a.columns - 1) * a.input_strides.column;
         reinterpret_cast<Acc*>(staged()[j].upper)[i] = in_depth(own, behind, depth.weight);
         reinterpret_cast<Acc*>(staged()[j].lower)[i] = in_depth(own + down, behind, depth.weight);
       }
@@ -208,16 +211,15 @@ struct Tile {
   }
 
   DEVICE void pass_column(int z, Acc share, int band, int x, int first_row, int end_row) const {
-    const Extra& e = a.extra;
-    const i64 index = ((image * e.depth.outputs + z) * e.height.outputs + first_row) * e.width.outputs + x;
-    const Slopes* slopes = saved_slopes(a) + index;
+    const i64 index = ((image * a.depth.outputs + z) * a.height.outputs + first_row) * a.width.outputs + x;
+    const SavedGradient* saved = a.saved + index;
     const Acc* upstream = a.upstream + index * a.upstream_stride;
-    const i64 slopes_step = e.width.outputs * sizeof(Slopes),
-              upstream_step = e.width.outputs * a.upstream_stride * sizeof(Acc);
-    Slopes next = *slopes;
+    const i64 saved_step = a.width.outputs * sizeof(SavedGradient),
+              upstream_step = a.width.outputs * a.upstream_stride * sizeof(Acc);
+    SavedGradient next = *saved;
     Acc next_upstream = *upstream;
 
-    const Tap tap = tap_of(e.width, x);
+    const Tap tap = tap_of(a.width, x);
     const Line* taps = staged() + (tap.index - left + 1);
     Acc upper[kChunk], rise[kChunk], whole[kChunk] = {}, lower[kChunk] = {};
 #pragma unroll
@@ -231,20 +233,22 @@ struct Tile {
     }
 #pragma unroll 1
     for (int y = first_row; y < end_row; ++y) {
-      const Gradient gradient = next.gradient(a);
+      const auto gradient = next.gradient(a);
       const Acc factor = next.factor * next_upstream * share;
       const bool is_dropped = next_upstream == 0;  // and may be NaN
       if (y + 1 < end_row) {                       // these arrive while this row is worked on
-        next = *(slopes = advance(slopes, slopes_step)), next_upstream = *(upstream = advance(upstream, upstream_step));
+        next = *(saved = advance(saved, saved_step)), next_upstream = *(upstream = advance(upstream, upstream_step));
       }
       if (gradient.label < 0 || is_dropped) continue;
-      const Acc weight = weight_of(e.height, y, band);
-      Bunch<kChunk, 1, true> bunch = {first_class, a.classes - first_class};
+      const Acc weight = weight_of(a.height, y, band);
+      Fragment<kChunk, 1, true> fragment = {first_class, a.columns - first_class};
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) bunch.x[i] = upper[i] + weight * rise[i];
-      gradient.apply<false>(a, bunch);
+      for (int i = 0; i < kChunk; ++i) fragment.value[0][i] = upper[i] + weight * rise[i];
+      ThreadSums none;
+      gradient.apply<false>(a, fragment, none);
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) whole[i] += factor * bunch.x[i], lower[i] += (weight * factor) * bunch.x[i];
+      for (int i = 0; i < kChunk; ++i)
+        whole[i] += factor * fragment.value[0][i], lower[i] += (weight * factor) * fragment.value[0][i];
     }
     across()[threadIdx.x] = tap.weight;
 #pragma unroll
@@ -269,29 +273,27 @@ struct Tile {
   }
 
   DEVICE void store(int row, int column, const Quad& sums) const {
-    const Extra& e = a.extra;
     const int first = first_class + threadIdx.x % kQuads * 4;
-    Real* to = a.input_grad + image * e.gradient_stride + slice * e.depth.gradient_stride +
-               row * e.height.gradient_stride + column * e.width.gradient_stride + first * a.class_stride[kInputGrad];
+    Real* to = gradient_of<0>(a) + image * a.gradient_strides.image + slice * a.depth.gradient_stride +
+               row * a.height.gradient_stride + column * a.width.gradient_stride + first * a.gradient_strides.column;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (first + i < a.classes) put(to + i * a.class_stride[kInputGrad], sums.of[i]);
+      if (first + i < a.columns) put(to + i * a.gradient_strides.column, sums.of[i]);
     }
   }
 
   DEVICE void process() const {
-    const Extra& e = a.extra;
-    const int first_x = first_output(e.width, left - 1), end_x = first_output(e.width, left + columns);
+    const int first_x = first_output(a.width, left - 1), end_x = first_output(a.width, left + columns);
     const int column = left + threadIdx.x / kQuads;
     const bool gathers = column < left + columns;
-    const int begin = first_output(e.width, column - 1), own = first_output(e.width, column),
-              end = gathers ? first_output(e.width, column + 1) : 0;
+    const int begin = first_output(a.width, column - 1), own = first_output(a.width, column),
+              end = gathers ? first_output(a.width, column + 1) : 0;
     Quad upper = {}, lower = {};
-    for (int band = larger(top - 1, 0), first_row = first_output(e.height, band); band < bottom; ++band) {
-      const int end_row = first_output(e.height, band + 1);
-      const int end_z = first_row == end_row ? 0 : kVolume ? first_output(e.depth, slice + 1) : 1;
-      for (int z = kVolume ? first_output(e.depth, slice - 1) : 0; z < end_z && first_x < end_x; ++z) {
-        const Tap depth = kVolume ? tap_of(e.depth, z) : Tap{};
+    for (int band = larger(top - 1, 0), first_row = first_output(a.height, band); band < bottom; ++band) {
+      const int end_row = first_output(a.height, band + 1);
+      const int end_z = first_row == end_row ? 0 : kVolume ? first_output(a.depth, slice + 1) : 1;
+      for (int z = kVolume ? first_output(a.depth, slice - 1) : 0; z < end_z && first_x < end_x; ++z) {
+        const Tap depth = kVolume ? tap_of(a.depth, z) : Tap{};
         stage(depth, band);
         for (int first = first_x; first < end_x; first += kThreads) {
           __syncthreads();  // the rows are in place, and the last lines have been gathered
@@ -310,6 +312,5 @@ struct Tile {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBackwardBlocks) backward(const __grid_constant__ Args a) {
-  for (i64 number = blockIdx.x; number < a.positions.count; number += gridDim.x)
-    Tile(a, number).process();  // counts tiles here
+  for (i64 number = blockIdx.x; number < a.tiles; number += gridDim.x) Tile(a, number).process();
 }

@@ -1,94 +1,118 @@
-// Cross-entropy over classes that several processes split, in the order of their ranks.
+// A softmax loss over classes that several processes split, in the order of their ranks.
 //
-// Forward gathers twice. First each process offers its count of classes and its largest label, from
-// which all learn their place, and whether any has a bad label. Then the row schedule leaves the
-// Stats of this process's classes, and finish_rows merges those of all. Backward is cross-entropy's
-// own, from the saved Totals.
-#include "traversal/cross_entropy_rows.cu"
+// Forward gathers twice. First each process summarises its classes and labels, from which all learn their place, and
+// whether any has a bad label. Then a traversal leaves the Stats of this process's classes, and finish_rows merges
+// those of all. Backward is the usual one, from the saved Totals.
+//
+// Needs what softmax_head.cuh needs, and kStatsValues.
+#include "math/softmax_head.cuh"
 
-struct Offer {
+// This process's place among those that split the classes.
+struct Shard {
+  i64 first, classes;  // its first class, and those of all processes
+  Acc uniform_share;
+};
+
+struct Summary {
   i64 classes, kept;
   u64 largest;   // of the labels that are not ignored, where a negative one is huge
   i64 position;  // of the first such
 };
 
-struct ShardArgs {
-  Positions positions;
-  LabelRule rule;  // with this process's classes
-  i64 rank;
-  i64 shape[kMaxAxes];
-  i64 argument;
-  i64 reduced;
-  i64 divide_by_weight;
-  i64 zero_if_none_kept;
-  i64 process;
-  i64 processes;
-  i64 parts;  // blocks of make_offer
+// The rule has this process's classes. The checked labels have no kBad: a bad label is merely too large.
+struct SummaryArgs : CheckArgs {
+  i64 process, processes;
   double smoothing;
-  const Label* labels;
-  Checked* checked;  // as yet without kBad: a bad label is merely too large
-  const Normalizer* normalizer;
-  double denominator;
-  Offer* offers;  // of the processes, and then of the parts
-  const void* gathered;
+  Summary* summaries;  // of the processes, and then of the parts
   Shard* shard;
-  Header* header;
-  Mailbox* mailbox;
 };
 
-DEVICE Offer merge_offers(const Offer& a, const Offer& b) {
+DEVICE Summary merge_summaries(const Summary& a, const Summary& b) {
   const bool is_first = a.largest > b.largest || (a.largest == b.largest && a.position < b.position);
   return {a.classes, a.kept + b.kept, is_first ? a.largest : b.largest, is_first ? a.position : b.position};
 }
 
-extern "C" __global__ void __launch_bounds__(1024) make_offer(const __grid_constant__ ShardArgs a) {
-  const Offer none = {a.rule.classes, 0, 0, a.positions.count};
-  Offer offer = none;
+extern "C" __global__ void __launch_bounds__(1024) summarise(const __grid_constant__ SummaryArgs a) {
+  const Summary none = {a.rule.classes, 0, 0, a.positions.count};
+  Summary summary = none;
 #pragma unroll 4
   for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < a.positions.count; i += a.parts * blockDim.x) {
     const Label label = a.labels[locate(a.positions, i).of[0]];
     const bool is_ignored = classify(label, a.rule) == kIgnored;
-    a.checked[i] = is_ignored ? kIgnored : int(smaller(u64(label), u64(kElsewhere)));
-    if (!is_ignored) offer = merge_offers(offer, {0, 1, u64(label), i});
+    a.checked[i] = is_ignored ? kIgnored : int(smaller(u64(label), u64(softmax::kNoClass)));
+    if (!is_ignored) summary = merge_summaries(summary, {0, 1, u64(label), i});
   }
-  offer = block_reduce(offer, none, merge_offers);
-  if (threadIdx.x == 0) a.offers[a.parts == 1 ? a.process : a.processes + blockIdx.x] = offer;
+  summary = block_reduce(summary, none, merge_summaries);
+  if (threadIdx.x == 0) a.summaries[a.parts == 1 ? a.process : a.processes + blockIdx.x] = summary;
 }
 
-// Follows make_offer where that ran on several blocks.
-extern "C" __global__ void __launch_bounds__(32) join_offer(const __grid_constant__ ShardArgs a) {
-  Offer offer = {a.rule.classes, 0, 0, a.positions.count};
-  for (i64 part = threadIdx.x; part < a.parts; part += 32) offer = merge_offers(offer, a.offers[a.processes + part]);
-  offer = lanes_reduce<32>(offer, merge_offers);
-  if (threadIdx.x == 0) a.offers[a.process] = offer;
+// Follows summarise where that ran on several blocks.
+extern "C" __global__ void __launch_bounds__(32) join_parts(const __grid_constant__ SummaryArgs a) {
+  Summary summary = {a.rule.classes, 0, 0, a.positions.count};
+  for (i64 part = threadIdx.x; part < a.parts; part += 32)
+    summary = merge_summaries(summary, a.summaries[a.processes + part]);
+  summary = lanes_reduce<32>(summary, merge_summaries);
+  if (threadIdx.x == 0) a.summaries[a.process] = summary;
 }
 
-extern "C" __global__ void __launch_bounds__(32) settle_offers(const __grid_constant__ ShardArgs a) {
+extern "C" __global__ void __launch_bounds__(32) join_processes(const __grid_constant__ SummaryArgs a) {
   if (threadIdx.x != 0) return;
   i64 first = 0, classes = 0;
-  Offer all = {0, 0, 0, a.positions.count};
+  Summary all = {0, 0, 0, a.positions.count};
   for (i64 process = 0; process < a.processes; ++process) {
     if (process == a.process) first = classes;
-    classes += a.offers[process].classes;
-    all = merge_offers(all, a.offers[process]);
+    classes += a.summaries[process].classes;
+    all = merge_summaries(all, a.summaries[process]);
   }
-  *a.shard = {first, classes, a.processes, i64(a.gathered) - i64(a.shard), Acc(a.smoothing / larger(classes, 1ll))};
+  *a.shard = {first, classes, Acc(a.smoothing / larger(classes, 1ll))};
   const bool bad = all.kept > 0 && all.largest >= u64(classes);
-  write_header(a, double(a.offers[a.process].kept), bad);
+  write_header(a, double(a.summaries[a.process].kept), bad);
   if (bad) report_bad_label(a, all.largest, smaller(all.position, a.positions.count - 1), classes);
   else report_none(a);
 }
 
-extern "C" __global__ void __launch_bounds__(256) finish_rows(const __grid_constant__ Args a) {
-  const i64 count = a.positions.count;
-  const Stats* gathered = reinterpret_cast<const Stats*>(static_cast<char*>(a.more) + shard_of(a).gathered);
-  double loss_sum = 0;
-  for (i64 row = i64(blockIdx.x) * blockDim.x + threadIdx.x; row < count; row += i64(gridDim.x) * blockDim.x) {
-    const Position at(a, locate(a.positions, row), true);
-    Stats stats = Stats::empty();
-    for (i64 process = 0; process < shard_of(a).processes; ++process)
-      stats.merge(a, gathered[process * count + at.index]);
-    stats.finish<true>(a, at, true, loss_sum);
+struct ShardedArgs : SoftmaxOperands {
+  const Shard* shard;
+  i64 process, processes;
+  void* gathered;  // forward only: each process's Stats of each position
+};
+
+struct Sharded : softmax::Base {
+  using Args = ShardedArgs;
+  using Gradient = softmax::HeadGradient;
+
+  struct Position : softmax::Position {
+    DEVICE Position() {}
+    DEVICE Position(const Args& a, const Given& given, bool exists, int group)
+        : softmax::Position(a, given, exists, group) {
+      const int own = label - int(a.shard->first);
+      if (kept()) label = label >= a.shard->classes ? kBad : u32(own) < u32(a.columns) ? own : softmax::kNoClass;
+      masses = {a.shard->uniform_share};
+    }
+  };
+
+  struct Stats : softmax::Stats {
+    static DEVICE Stats empty() { return {softmax::Stats::empty()}; }
+    static DEVICE Stats& of(const Args& a, i64 process, const Position& at) {
+      return static_cast<Stats*>(a.gathered)[process * a.positions.count + at.index];
+    }
+
+    DEVICE Totals finish(const Args& a, const Position& at, bool is_writer, ThreadSums&) const {
+      if (is_writer) of(a, a.process, at) = *this;
+      return {};
+    }
+  };
+  static_assert(sizeof(Stats) == kStatsValues * sizeof(Acc), "as the host has laid them out");
+};
+
+extern "C" __global__ void __launch_bounds__(256) finish_rows(const __grid_constant__ ShardedArgs a) {
+  ThreadSums sums = {};
+  for (i64 row = i64(blockIdx.x) * blockDim.x + threadIdx.x; row < a.positions.count;
+       row += i64(gridDim.x) * blockDim.x) {
+    const Sharded::Position at(a, softmax::Given(a, locate(a.positions, row)), true, 0);
+    auto stats = softmax::HeadStats::empty();
+    for (i64 process = 0; process < a.processes; ++process) stats.merge(a, Sharded::Stats::of(a, process, at));
+    stats.finish(a, at, true, sums);
   }
-  store_block_loss<false>(a, loss_sum);
+  sums.store<1, false>(a);
 }

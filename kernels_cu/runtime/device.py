@@ -11,38 +11,52 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .arguments import Arguments, Packer, Value
+from .arguments import Arguments, Value
 from .limits import DeviceLimits, Extent, KernelLimits, validate_launch
 from .sources import CompileError, Program, source_of
+from .structs import Declarations, Struct
 
 Stream = int  # a cudaStream_t; 0 is the default stream, and the simulator's only one
 Function = Callable[[Extent, Extent, tuple[Any, ...], int, Any], None]  # as CuPy launches
-Launch = Callable[..., None]  # takes the stream, then the per-call fields
-Replay = Callable[[], object]  # a launch with all its values; it returns something true if it fails
+Start = Callable[[], object]  # a launch with all its values; it returns something true if it fails
 
 NOT_READY = 600  # cudaErrorNotReady
 
 
-class Recording(int):
-    """A stream that also keeps each launch that is made on it."""
-
-    def __init__(self, stream: Stream) -> None:
-        self.launches: list[Replay] = []
-
-
-class Kernel(NamedTuple):
-    """A compiled kernel of one device."""
-
+class CompiledKernel(NamedTuple):
     name: str
     function: Function
-    arguments: Arguments
+    arguments: Struct
     limits: KernelLimits
     device: Device
 
-    def launcher(self, packer: Packer, blocks: int, threads: int, shared: int = 0) -> Launch:
-        """Validates a launch once, and returns the function that repeats it."""
-        validate_launch(self.name, (blocks,), (threads,), shared, self.device.limits, self.limits)
-        return self.device.repeater(self.function, packer, blocks, threads, shared)
+
+class Launch:
+    """Validated once. It takes a call's values, of which the first is the stream."""
+
+    def __init__(
+        self,
+        kernel: CompiledKernel,
+        blocks: int,
+        threads: int,
+        shared: int,
+        fields: Mapping[str, Value],
+    ) -> None:
+        device, self._shape = kernel.device, (kernel.function, blocks, threads, shared)
+        validate_launch(kernel.name, (blocks,), (threads,), shared, device.limits, kernel.limits)
+        self.kernel, self._pack = kernel, Arguments(kernel.arguments, fields).pack
+        self._starter = device.starter(*self._shape)
+
+    def ready(self, values: Sequence[Any]) -> Start:
+        return self._starter(values[0], self._pack(values))
+
+    def retry(self, values: Sequence[Any]) -> None:
+        """The slow way gives a new thread its context, or else raises the error."""
+        Device.starter(self.kernel.device, *self._shape)(values[0], self._pack(values))()
+
+    def __call__(self, values: Sequence[Any]) -> None:
+        if self._starter(values[0], self._pack(values))():
+            self.retry(values)
 
 
 class Device(ABC):
@@ -56,15 +70,15 @@ class Device(ABC):
         self.limits = limits
         self.kernel = lru_cache(maxsize=1024)(self._kernel)
 
-    def _kernel(self, program: Program, name: str) -> Kernel:
+    def _kernel(self, program: Program, name: str) -> CompiledKernel:
         source = source_of(program)
-        arguments = Arguments(source, name)
+        arguments = Declarations(source).of_kernel(name)
         in_clusters = re.search(rf"void CLUSTER_DIMS [^;{{]*\b{name}\(", source)
         try:
             function, limits = self.compile(source, name, program.cluster if in_clusters else 1)
         except CompileError as error:
             raise error.quoting(dict(program.quotes)) from None
-        return Kernel(name, function, arguments, limits, self)
+        return CompiledKernel(name, function, arguments, limits, self)
 
     @abstractmethod
     def compile(
@@ -73,32 +87,12 @@ class Device(ABC):
         """Raises CompileError. The library's kernels are `extern "C"`, and those of one source
         share a run of the compiler. A user's `name` may be an expression, like `scale<float>`."""
 
-    def launcher(
-        self,
-        program: Program,
-        name: str,
-        fixed: Mapping[str, Value],
-        per_call: Sequence[str],
-        blocks: int,
-        threads: int,
-    ) -> Launch:
-        """For a kernel that is launched in one way only, without dynamic shared memory."""
-        kernel = self.kernel(program, name)
-        return kernel.launcher(kernel.arguments.bind(fixed, per_call), blocks, threads)
-
-    def repeater(
-        self, function: Function, packer: Packer, blocks: int, threads: int, shared: int
-    ) -> Launch:
-        """Of a launch that has been validated."""
-
-        def launch(stream: Stream, *values: float) -> None:
-            arguments = np.void(packer.head + packer.pack(*values))
-            given = (blocks,), (threads,), (arguments,), shared, self.wrap_stream(stream)
-            function(*given)
-            if type(stream) is Recording:
-                stream.launches.append(partial(function, *given))
-
-        return launch
+    def starter(
+        self, function: Function, blocks: int, threads: int, shared: int
+    ) -> Callable[[Stream, bytes], Start]:
+        return lambda stream, arguments: partial(
+            function, (blocks,), (threads,), (np.void(arguments),), shared, self.wrap_stream(stream)
+        )
 
     @abstractmethod
     def mapped_memory(self, size: int) -> int:
@@ -107,7 +101,9 @@ class Device(ABC):
     @abstractmethod
     def synchronize(self) -> None: ...
 
-    def clusters_at_once(self, kernel: Kernel, threads: int, shared: int, resident: int) -> int:
+    def clusters_at_once(
+        self, kernel: CompiledKernel, threads: int, shared: int, resident: int
+    ) -> int:
         """How many of a kernel's clusters can run, if `resident` blocks fit a multiprocessor."""
         return max(self.limits.multiprocessors * resident // kernel.limits.cluster, 1)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache, lru_cache, partial
 from typing import Any, cast
@@ -16,8 +17,7 @@ except ImportError as error:
         "is the CUDA version of your torch (torch.version.cuda) or, without torch, of your driver"
     ) from error
 
-from .arguments import Packer
-from .device import Device, Function, Kernel, Launch, Recording, Stream
+from .device import CompiledKernel, Device, Function, Start, Stream
 from .limits import DeviceLimits, KernelLimits, require_supported
 from .sources import NVRTC_OPTIONS, CompileError
 
@@ -73,23 +73,16 @@ class Gpu(Device):
             raw.max_dynamic_shared_size_bytes = self.limits.shared_per_block - limits.static_shared
             return function, limits
 
-    def repeater(
-        self, function: Function, packer: Packer, blocks: int, threads: int, shared: int
-    ) -> Launch:
+    def starter(
+        self, function: Function, blocks: int, threads: int, shared: int
+    ) -> Callable[[Stream, bytes], Start]:
         """Straight to the driver, which takes a twelfth off a small training step."""
-        by_cupy = super().repeater(function, packer, blocks, threads, shared)
-        (head, pack), handle, start = packer, _handle(function), _driver().cuLaunchKernelEx
+        handle, launch = _handle(function), _driver().cuLaunchKernelEx
         config = partial(_LAUNCH_CONFIG.pack, blocks, 1, 1, threads, 1, 1, shared)
         pointer, byref = ctypes.c_char_p, ctypes.byref
-
-        def launch(stream: Stream, *values: float) -> None:
-            given = config(stream, 0, 0), handle, byref(pointer(head + pack(*values))), None
-            if start(*given):
-                by_cupy(int(stream), *values)  # gives a new thread its context, or raises the error
-            if type(stream) is Recording:
-                stream.launches.append(partial(start, *given))
-
-        return launch
+        return lambda stream, arguments: partial(
+            launch, config(stream, 0, 0), handle, byref(pointer(arguments)), None
+        )
 
     def mapped_memory(self, size: int) -> int:
         with self.made_current():
@@ -100,7 +93,9 @@ class Gpu(Device):
     def synchronize(self) -> None:
         cupy.cuda.Device(self.index).synchronize()
 
-    def clusters_at_once(self, kernel: Kernel, threads: int, shared: int, resident: int) -> int:
+    def clusters_at_once(
+        self, kernel: CompiledKernel, threads: int, shared: int, resident: int
+    ) -> int:
         """A cluster lies within one part of the chip, and the parts differ from card to card."""
         most = super().clusters_at_once(kernel, threads, shared, resident)
         if kernel.limits.cluster == 1:
@@ -108,7 +103,7 @@ class Gpu(Device):
         config = _LAUNCH_CONFIG.pack(kernel.limits.cluster, 1, 1, threads, 1, 1, shared, 0, 0, 0)
         function, count = _handle(kernel.function), ctypes.c_int()
         with self.made_current():
-            _driver().cuOccupancyMaxActiveClusters(ctypes.byref(count), function, config)
+            driver_call("cuOccupancyMaxActiveClusters", ctypes.byref(count), function, config)
         return min(count.value or most, most)
 
     def made_current(self) -> AbstractContextManager[object]:

@@ -68,29 +68,31 @@ def inline_includes(text: str) -> str:
 
 
 class Program(NamedTuple):
-    """One compile variant of a `.cu` file.
+    """One compile variant. `cluster` is the number of blocks in a cluster, for kernels with
+    CLUSTER_DIMS. `quotes` are the users' texts in it, by their `#line` names."""
 
-    `settings` are the names that the file asks for: a dtype name becomes a type, and a bool or an
-    int a constant. `cluster` is the number of blocks in a cluster, for kernels with CLUSTER_DIMS.
-    `code` is generated source, which goes between the settings and the file. `quotes` are
-    the users' texts in it, by their `#line` names.
-    """
-
-    file: str
-    settings: tuple[tuple[str, str | int], ...]
+    text: str
     cluster: int = 1
-    code: str = ""
     quotes: tuple[tuple[str, str], ...] = ()
+
+
+def constants(settings: Mapping[str, str | int], prefix: str = "") -> str:
+    """A dtype's name becomes a type, and a bool or an int a constant."""
+    return "".join(
+        f"using {name} = {C_TYPES[value]};\n"
+        if isinstance(value, str)
+        else f"{prefix}constexpr {type(value).__name__} {name} = {int(value)};\n"
+        for name, value in settings.items()
+    )
+
+
+def program_of(*parts: str, **settings: str | int) -> Program:
+    """Each part is a file or generated code. `settings` are the names that the files ask for."""
+    lines = [f'#include "{part}"' if part.endswith((".cu", ".cuh")) else part for part in parts]
+    return Program("\n".join(['#include "core/types.cuh"', constants(settings), *lines]))
 
 
 @lru_cache(maxsize=64)
 def source_of(program: Program) -> str:
-    lines = ['#include "core/types.cuh"']
-    for name, value in program.settings:
-        if isinstance(value, str):
-            lines.append(f"using {name} = {C_TYPES[value]};")
-        else:
-            lines.append(f"constexpr {type(value).__name__} {name} = {int(value)};")
     dims = f"__cluster_dims__({program.cluster}, 1, 1)" if program.cluster > 1 else ""
-    lines += [f"#define CLUSTER_DIMS {dims}", program.code, f'#include "{program.file}"']
-    return inline_includes("\n".join(lines))
+    return inline_includes(f"#define CLUSTER_DIMS {dims}\n{program.text}")

@@ -64,6 +64,39 @@ def flattened(cell):
     return op, reference, make
 
 
+def side_by_side(function):
+    """A function with several results of one shape, of which the first three are stacked."""
+
+    def op(*args, **options):
+        return stacked(function(*args, **options))
+
+    def vjp(*args, **options):
+        results, pullback = cl.vjp(function, *args, **options)
+
+        def flat_pullback(upstream):
+            parts = [upstream[..., k] if hasattr(upstream, "shape") else upstream for k in range(3)]
+            return pullback((*parts, *[None] * (len(results) - 3)))
+
+        return stacked(results), flat_pullback
+
+    op.__name__, op.covers, composites[op] = function.__name__, function, vjp
+    return op
+
+
+def stacked(results):
+    rows = concatenate([result.reshape(1, -1) for result in results[:3]])
+    return rows.swapaxes(0, 1).reshape(*results[0].shape, 3)
+
+
+class Stacked(torch.nn.Module):
+    def __init__(self, module):
+        super().__init__()
+        self.covers = module
+
+    def forward(self, first, second):
+        return stacked(self.covers(first, second))
+
+
 class Joined(torch.nn.Module):
     def __init__(self, layer):
         super().__init__()

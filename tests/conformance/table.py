@@ -12,7 +12,16 @@ from tests import language_reference as language
 from tests import segmentation_reference as segmentation
 from tests.reference import TOLERANCE, assert_close
 
-from .flattened import ALONE, Joined, flattened, output_layer, output_layer_reference
+from .flattened import (
+    ALONE,
+    Joined,
+    Stacked,
+    flattened,
+    output_layer,
+    output_layer_reference,
+    side_by_side,
+    stacked,
+)
 
 
 @dataclass
@@ -78,6 +87,22 @@ def _tokens(*shape):
     return lambda n, dtype: (_randn(dtype, n, *shape, 11), _labels(11, n, *shape))
 
 
+def _several_tokens(n, dtype):
+    tokens = _labels(11, n, 2, 4)
+    tokens[:1, 0, 1:] = -100  # so that a bad first token leaves its position no gradient
+    return _randn(dtype, n, 2, 11), tokens
+
+
+def _rollout(n, dtype):
+    """Logits, tokens, their old log-probabilities, and an advantage for each sequence."""
+    return *_tokens(3)(n, dtype), -torch.rand(n, 3).to(dtype), torch.rand(n, 1).to(dtype)
+
+
+def _learnt(make, *values):
+    """With 0-d params after the arguments."""
+    return lambda n, dtype: (*make(n, dtype), *(torch.tensor(v, dtype=dtype) for v in values))
+
+
 def _hidden(*shape):
     def make(n, dtype):
         input, matrix, bias = _affine(*shape)(n, dtype)
@@ -90,6 +115,20 @@ F = torch.nn.functional
 NO_SCALAR = dict.fromkeys(
     ["test_value_and_grad_in_a_cupy_graph", "test_grad_scaler"], "its result is not a loss"
 )
+NO_GRADIENT = dict.fromkeys(
+    """test_a_batch_whose_size_depends_on_data test_opcheck test_an_upstream_without_memory_is_zero
+    test_inference_tensors_beside_one_that_requires_grad test_batched_upstream_gradients
+    test_a_vectorized_jacobian test_gradcheck test_a_gradient_penalty_is_right_or_refused
+    test_the_result_can_be_changed_in_place test_changing_a_saved_input_raises
+    test_backward_frees_the_inputs test_retain_graph_accumulates test_activation_checkpointing
+    test_autocast_reads_half_inputs_as_they_are test_torch_func_grad
+    test_per_sample_gradients_with_vmap test_derivatives_that_are_not_implemented_are_refused
+    test_inputs_on_a_second_gpu test_a_whole_training_step_in_a_torch_graph
+    test_a_backward_graph_replayed_with_other_upstream_values
+    test_torchs_allocator_is_the_only_one""".split(),  # noqa: SIM905
+    "it has no gradient",
+)
+WRAPPED = {"test_autocast_reads_half_inputs_as_they_are": "it is wrapped"}
 LIMITED = {"test_the_call_after_running_out_of_memory": "so large a batch is refused first"}
 
 
@@ -104,9 +143,7 @@ def _recurrent(cell, layer):
         module_inputs=1,
         widens=False,
         half_roundings=2,
-        exempt=NO_SCALAR
-        | LIMITED
-        | {"test_autocast_reads_half_inputs_as_they_are": "it is wrapped"},
+        exempt=NO_SCALAR | LIMITED | WRAPPED,
     )
 
 
@@ -230,6 +267,16 @@ TABLE = [
         exempt=LIMITED,
     ),
     Entry(
+        side_by_side(cl.ranking_metrics),
+        reference.ranking_metrics,
+        lambda: Stacked(nn.RankingMetrics()),
+        [Sample("pools", lambda n, dtype: (_randn(dtype, n, 9), torch.randint(2, (n, 9))), wrt=())],
+        exempt=NO_GRADIENT
+        | NO_SCALAR
+        | LIMITED
+        | {"test_nan_propagates": "a sort has no rule for NaN"},
+    ),
+    Entry(
         cl.sigmoid_focal_loss,
         segmentation.sigmoid_focal_loss,
         lambda: nn.SigmoidFocalLoss(gamma=1.5, reduction="sum"),
@@ -300,9 +347,19 @@ TABLE = [
     Entry(
         cl.token_log_probs,
         language.token_log_probs,
-        lambda: defined_ops.AsModule(cl.token_log_probs),
-        [Sample("tokens", _tokens(3), {"temperature": 0.7}, labels=1)],
+        lambda: nn.TokenLogProbs(temperature=0.5),
+        [
+            Sample("tokens", _tokens(3), {"temperature": 0.7}, labels=1),
+            Sample("several", _several_tokens, {"softcap": 2.0}, labels=1),
+        ],
         exempt=NO_SCALAR,
+    ),
+    Entry(
+        side_by_side(cl.token_stats),
+        lambda *args, **options: stacked(language.token_stats(*args, **options)),
+        lambda: Stacked(nn.TokenStats(softcap=5.0)),
+        [Sample("tokens", _tokens(3), {"temperature": 0.7}, labels=1)],
+        exempt=NO_SCALAR | WRAPPED,
     ),
     Entry(
         cl.causal_lm_loss,
@@ -328,8 +385,37 @@ TABLE = [
                 lambda n, dtype: (_randn(dtype, n, 3, 5), _randn(dtype, n, 1, 5)),
                 {"scale": 2.0},
                 wrt=(0, 1),
+            ),
+            Sample("learnt", _learnt(_pair(9), 1.5), wrt=(0, 2)),
+        ],
+    ),
+    Entry(
+        defined_ops.poly1,
+        defined_ops.poly1_reference,
+        lambda: nn.FormulaLoss(defined_ops.poly1, eps=torch.nn.Parameter(torch.tensor(2.0))),
+        [Sample("learnt", _learnt(_image(3, 4), 1.5), wrt=(0, 2), labels=1)],
+    ),
+    Entry(
+        defined_ops.policy,
+        defined_ops.policy_reference,
+        lambda: nn.FormulaLoss(defined_ops.policy, class_dim=-1),
+        [
+            Sample(
+                "rollout",
+                _rollout,
+                {"class_dim": -1, "temperature": 0.7},
+                wrt=(0, 2, 3),
+                labels=1,
+                batched=4,
             )
         ],
+        module_inputs=4,
+    ),
+    Entry(
+        defined_ops.scaled_distance,
+        defined_ops.scaled_distance_reference,
+        lambda: nn.FormulaLoss(defined_ops.scaled_distance, scale=torch.tensor(2.0)),
+        [Sample("scalars", _learnt(_pair(37), 1.5, 0.5), wrt=(0, 2, 3))],
     ),
     Entry(
         defined_ops.cosine_distance,

@@ -46,13 +46,13 @@ def test_fullgraph(torch_backend, subject):
 def test_dynamic_shapes_compile_once_and_read_as_eager_calls_do(
     torch_backend, subject, monkeypatch
 ):
-    found, take = [], Runner._take_gradients
+    found, backward = [], Runner.backward
 
-    def spy(self, inputs, wanted, pending, capturing):
-        found.append(any(pending))
-        return take(self, inputs, wanted, pending, capturing)
+    def spy(*args):
+        found.append(bool(args[-1].early))
+        return backward(*args)
 
-    monkeypatch.setattr(Runner, "_take_gradients", spy)
+    monkeypatch.setattr(Runner, "backward", spy)
     monkeypatch.setattr(Guess, "next", lambda _: 1.0)
     counter = CompileCounterWithBackend("inductor" if subject in KINDS else "aot_eager")
     function = torch.compile(as_function(subject), fullgraph=True, dynamic=True, backend=counter)

@@ -10,6 +10,7 @@ import torch
 import cupy_losses as cl
 from cupy_losses.interop import prepare
 from cupy_losses.interop.torch.backend import TorchBackend
+from cupy_losses.interop.transforms import composites
 from tests.backends import CUPY, HAS_GPU, TORCH_CUDA, needs_gpu
 from tests.recurrent_cases import RecurrentCase
 from tests.reference import assert_close, assert_same_bits
@@ -282,8 +283,9 @@ def test_a_cupy_graph_owns_its_memory(subject):
             lambda: cl.vjp(subject.entry.op.covers, *arrays)[1]((1, None))
         )
         return
-    options = subject.sample.options
-    assert not overwritten_by_a_graph(lambda: cl.vjp(subject.entry.op, *arrays, **options)[1](2))
+    op, options = subject.entry.op, subject.sample.options
+    op = op.covers if op in composites else op
+    assert not overwritten_by_a_graph(lambda: cl.vjp(op, *arrays, **options)[1](2))
 
 
 @every_labelled_sample

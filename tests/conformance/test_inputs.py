@@ -74,7 +74,7 @@ def test_an_upstream_without_memory_is_zero(torch_backend, subject):
 @every_op
 def test_the_results_of_collectives(torch_backend, subject):
     class Collective(torch.autograd.Function):
-        forward = staticmethod(lambda _, x: AsyncCollectiveTensor(torch.cat([x[:1], x]))[1:])
+        forward = staticmethod(lambda _, x: AsyncCollectiveTensor(torch.stack([x, x]))[1])
         backward = staticmethod(lambda _, upstream: upstream)
 
     run_and_check(torch_backend, subject, lambda *tensors: subject(*map(Collective.apply, tensors)))
@@ -113,7 +113,7 @@ def test_types_under_autocast(torch_backend, subject, dtype):
 def unreduced(subject):
     """The options that give a loss for each position, or None."""
     op = getattr(subject.entry.op, "covers", subject.entry.op)
-    if op in (cl.token_log_probs, cl.cosine_similarity):
+    if op in (cl.token_log_probs, cl.token_stats, cl.cosine_similarity):
         return subject.sample.options
     if "reduction" in inspect.signature(op).parameters and op is not cl.dice_cross_entropy:
         kept = {k: v for k, v in subject.sample.options.items() if k not in ("normalizer", "batch")}

@@ -1,6 +1,8 @@
 """The behaviour that every op keeps, on every backend. Outputs start as NaN: see ../conftest.py."""
 
+import contextlib
 import gc
+import itertools
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -155,14 +157,32 @@ def test_a_bad_label(backend, subject):
 
 @every_op
 def test_every_launch_is_validated(backend, subject, monkeypatch):
-    def refuse(name, *_):
-        raise cl.LaunchConfigError(name)
+    """Each kernel of forward and backward in turn is refused, and then none is."""
+    compiled, validated, args = [], [], subject.args()
+    compile, validate = type(backend.kernel_device).compile, device.validate_launch
 
-    prepare._runner.cache_clear()
+    def refusing(name, *rest):
+        if name not in validated:
+            validated.append(name)
+            raise cl.LaunchConfigError(name)
+        validate(name, *rest)
+
+    def noting(self, source, name, *rest, **more):
+        compiled.append(name.partition("<")[0])
+        return compile(self, source, name, *rest, **more)
+
+    for cache in (prepare._runner, backend.kernel_device.kernel, kernel._compile):
+        cache.cache_clear()
+    monkeypatch.setattr(type(backend.kernel_device), "compile", noting)
     for module in (device, kernel):
-        monkeypatch.setattr(module, "validate_launch", refuse)
-    with pytest.raises(cl.LaunchConfigError):
-        subject.differentiate(backend, subject.args())
+        monkeypatch.setattr(module, "validate_launch", refusing)
+    for tries in itertools.count():
+        assert tries == len(validated)
+        with contextlib.suppress(cl.LaunchConfigError):
+            subject.check(args, *subject.differentiate(backend, args))
+            break
+    assert validated
+    assert set(validated) == set(compiled)
 
 
 @every_sample
@@ -210,7 +230,8 @@ def test_changing_shapes_leak_nothing(backend, subject, monkeypatch):
     def run(steps):
         for step in range(steps):
             args = [a[: 1 + step % shapes] for a in whole[:batched]] + whole[batched:]
-            result, pullback = backend.vjp(subject.entry.op, args, **subject.sample.options)
+            wrt = subject.sample.wrt[:1]
+            result, pullback = backend.vjp(subject.entry.op, args, wrt, **subject.sample.options)
             pullback(result)
         gc.collect()
         sys._clear_type_cache()  # which holds on to the names of attributes

@@ -21,7 +21,8 @@ def run_and_check(backend, subject, function, args=None):
     upstream = subject.upstream(args)
     tensors, leaves = subject.leaves(backend, args)
     result = function(*tensors)
-    result.backward(backend.array(upstream))
+    if leaves:
+        result.backward(backend.array(upstream))
     subject.check(args, result, [leaf.grad for leaf in leaves], upstream)
 
 

@@ -9,7 +9,8 @@ import torch
 from torch import tensor
 
 import cupy_losses as cl
-from cupy_losses.engine.formula_plan import FormulaPlan
+from cupy_losses.interop.guess import Guess
+from cupy_losses.interop.plan import Plan
 from tests.defined_ops import log_cosh, log_cosh_reference, reduce
 from tests.reference import assert_close, check_op
 
@@ -151,8 +152,9 @@ def test_integer_inputs(backend, dtype):
 
 def test_a_new_param_value_does_not_plan_or_compile_again(backend, monkeypatch):
     args = torch.randn(6, 5), torch.randn(6, 5)
-    backend.call(log_cosh, *args)
-    monkeypatch.delattr(FormulaPlan, "__init__")
+    monkeypatch.setattr(Guess, "next", lambda _: 1.0)
+    check_op(backend, log_cosh, log_cosh_reference, args)
+    monkeypatch.delattr(Plan, "__init__")
     for scale in (0.5, 2, 3.25):
         check_op(backend, log_cosh, log_cosh_reference, args, scale=scale)
 

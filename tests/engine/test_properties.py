@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 import cupy_losses as cl
 from cupy_losses.engine import schedules
 from cupy_losses.engine.positions import Axis
-from cupy_losses.engine.softmax_plan import SAVES_TOTALS_FROM
+from cupy_losses.engine.schedules.layout import Operand
+from cupy_losses.engine.softmax import SAVES_TOTALS_FROM
 from cupy_losses.kernels_cu.runtime.limits import DeviceLimits
 from tests.layouts import LAYOUTS, contiguous, transposed
 from tests.reference import FLOATS, assert_close, check_cross_entropy
@@ -23,22 +24,22 @@ def thresholds(itemsize, classes_innermost):
 
     def form(classes):
         inner, outer = (1, classes) if classes_innermost else (64, 1)
-        logits, gradient = (schedules.Operand(slot, inner, itemsize, 0) for slot in (0, 2))
+        logits, gradient = (Operand(slot, inner, itemsize, 0) for slot in (0, 2))
         layout = schedules.Layout(
             classes, [Axis(64, (outer,) * 5)], [logits], [gradient], 8 if itemsize == 8 else 4
         )
-        schedule = schedules.choose(layout, DeviceLimits("H100"))
+        schedule = schedules.for_softmax(layout, DeviceLimits("H100"))
         streams = (
             schedule.name == "rows"
             and schedule.on_chip
             and (
                 classes * itemsize // 16
-                > schedule.settings["kGroup"] * (schedule.on_chip + schedule.settings["kHeld"])
+                > schedule.policy["kGroup"] * (schedule.on_chip + schedule.policy["kHeld"])
             )
         )
         return (
             schedule.name,
-            schedule.settings,
+            schedule.policy,
             schedule.threads,
             bool(streams),
             classes >= SAVES_TOTALS_FROM,

@@ -4,19 +4,19 @@ import pytest
 import torch
 
 import cupy_losses as cl
-from cupy_losses.engine import positions
+from cupy_losses.engine import positions, schedules
+from tests import defined_ops, reference
 from tests import language_reference as language
-from tests import reference
 from tests import segmentation_reference as segmentation
 from tests.backends import TORCH_CPU
 from tests.conformance.flattened import ALONE
-from tests.formula_cases import FORMULA_CASES
+from tests.formula_cases import FORMULA_CASES, JSD, KL, POINTWISE, ROWWISE
 from tests.layouts import channels_last, contiguous, offset, sliced, transposed
-from tests.ops.ranking.test_metrics import by_sorting, measure, pools
+from tests.ops.ranking.test_metrics import measure, pools
 from tests.ops.segmentation.test_dice import maps
 from tests.recurrent_cases import RECURRENT_CASES
 from tests.reference import assert_close, assert_same_bits, check_cross_entropy, check_op
-from tests.schedule_cases import BF16, CASES, F16, F32, F64, FEW_BLOCKS, T4, TINY, plan_of
+from tests.schedule_cases import BF16, CASES, F16, F32, F64, FEW_BLOCKS, T4, TINY, kernel_of
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
@@ -25,8 +25,8 @@ every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_case_reaches_its_schedule(case):
     args, options = case.arguments()
     with TORCH_CPU.limited(**case.device):
-        schedule = plan_of(*args, **options).schedule
-    found = schedule._asdict() | schedule.settings
+        schedule = kernel_of(*args, **options).schedule
+    found = schedule._asdict() | schedule.policy
     assert case.name.startswith(schedule.name)
     assert {name: found[name] for name in case.expect} == case.expect
 
@@ -104,7 +104,7 @@ def test_batch_and_image_size_do_not_recompile(backend, shapes):
     programs = set()
     for rows, classes, *rest in shapes:
         labels = torch.zeros(rows, *rest, dtype=torch.long)
-        programs.add(plan_of(*backend.arrays(torch.zeros(rows, classes, *rest), labels)).program)
+        programs.add(kernel_of(*backend.arrays(torch.zeros(rows, classes, *rest), labels)).program)
     assert len(programs) == 1
 
 
@@ -155,7 +155,7 @@ def test_info_nce(backend):
 
 def test_ranking_metrics(backend):
     args = pools(3, 5001, share=0.7)
-    assert_close(measure(backend, *args), by_sorting(*args))
+    assert_close(measure(backend, *args), reference.ranking_metrics(*args))
 
 
 @pytest.mark.parametrize("case", RECURRENT_CASES, ids=lambda case: case.name)
@@ -170,6 +170,7 @@ def test_recurrent_layers(backend, case):
         ((3, 50, 9, 7), F16, offset, {"squared_pred": True}),  # threads share a pixel
         ((2, 401, 6, 6), F32, contiguous, {"batch": True}),  # and take its classes in rounds
         ((3, 50, 21, 19), BF16, channels_last, {}),
+        ((3, 601, 5, 3), F32, channels_last, {}),  # a warp for each pixel
         ((3, 8, 21, 19), F64, channels_last, {"activation": "sigmoid"}),
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
@@ -217,3 +218,43 @@ def test_one_shard_of_many_rows(backend):
         labels[1400] = 3
         with pytest.raises(IndexError, match=r"target\[1400\] is 3"):
             backend.call(ops[0], logits, labels, process_group=ALONE)
+
+
+@pytest.mark.parametrize(
+    "case", [c for c in FORMULA_CASES if c.kind in (POINTWISE, ROWWISE)], ids=lambda c: c.name
+)
+def test_learnt_params_on_every_path(backend, case):
+    scaled = defined_ops.scaled_distance, defined_ops.scaled_distance_reference
+    op, expected = POINTWISE if case.kind is POINTWISE else scaled
+    args, wrt = [*case.arguments(), torch.tensor(0.75)], (0, 2)
+    with backend.limited(**case.device):
+        check_op(backend, op, expected, args, wrt, 1e-5)
+        check_op(backend, op, expected, args, (2,), 1e-5, reduction="none")
+        _, early = cl.value_and_grad(op, wrt)(*backend.arrays(*args))
+        _, late = backend.differentiate(op, args, wrt=wrt)
+    for first, second in zip(early, late, strict=True):
+        assert_same_bits(backend.tensor(first), second)
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout", "traversal"),
+    [
+        ((3, 19, 12, 20), contiguous, "pixels"),
+        ((2, 150, 5, 7), contiguous, "pixels"),
+        ((2, 1000, 70), contiguous, "pixels"),
+        ((3, 19, 7, 5), channels_last, "tiles"),
+        ((2, 150, 3, 3), channels_last, "tiles"),
+        ((5, 1000), contiguous, "rows"),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+def test_any_mathematics_runs_on_any_traversal(backend, monkeypatch, shape, layout, traversal):
+    """Those of formulas, here on the schedules that a softmax gets."""
+    monkeypatch.setattr(schedules, "for_formula", schedules.for_softmax)
+    pair = [layout(torch.randn(shape)) for _ in range(2)]
+    last = [each.movedim(1, -1) for each in pair]
+    with backend.limited():  # plans afresh
+        assert kernel_of(*backend.arrays(*last), op=JSD[0]).schedule.name == traversal
+        for kind in (JSD, KL, ROWWISE):
+            check_op(backend, *kind, last, (0, 1), 1e-5)
+        check_op(backend, cl.focal_loss, segmentation.focal_loss, (pair[0], pair[1].sigmoid()))

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import cupy_losses as cl
 from cupy_losses.interop import guess, prepare
 from cupy_losses.interop.runner import Runner
-from cupy_losses.kernels_cu.runtime.device import Kernel
+from cupy_losses.kernels_cu.runtime.device import Launch
 from tests import reference
 from tests.backends import uses_inductor
 from tests.reference import assert_close, assert_same_bits
@@ -24,8 +24,8 @@ def guesses(monkeypatch):
     seen, forward = [], Runner.forward
 
     def spy(*args):
-        _, _, [written], _ = outcome = forward(*args)
-        seen.append(written and written[-1])
+        _, _, memo = outcome = forward(*args)
+        seen.append(memo.assumed)
         return outcome
 
     monkeypatch.setattr(Runner, "forward", spy)
@@ -97,15 +97,15 @@ def test_compiled_code_guesses_too_but_not_in_a_checkpoint(torch_backend, guesse
 
 @uses_inductor
 def test_a_compiled_forward_frees_its_gradient_with_its_graph(torch_backend, guesses, monkeypatch):
-    written, allocate = [], Runner._allocate_gradients
+    written, forward = [], Runner.forward
 
     def spy(*args):
-        gradients, *rest = allocate(*args)
-        written.append(weakref.ref(gradients[0]))
-        return gradients, *rest
+        _, _, memo = outcome = forward(*args)
+        written.append(weakref.ref(memo.early[0]))
+        return outcome
 
     torch.compiler.reset()
-    monkeypatch.setattr(Runner, "_allocate_gradients", spy)
+    monkeypatch.setattr(Runner, "forward", spy)
     logits, labels = torch_backend.arrays(*sample())
     loss = torch.compile(cl.cross_entropy, fullgraph=True)(logits.requires_grad_(), labels)
     assert written[0]() is not None
@@ -128,13 +128,8 @@ def test_a_compiled_forward_frees_its_gradient_with_its_graph(torch_backend, gue
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
 def test_a_small_call_is_one_launch_each_way(backend, guesses, monkeypatch, op, shape, labels):
-    launches, launcher = [], Kernel.launcher
-
-    def counting(self, *args):
-        launch = launcher(self, *args)
-        return lambda *values: (launches.append(self.name), launch(*values))
-
-    monkeypatch.setattr(Kernel, "launcher", counting)
+    launches, ready = [], Launch.ready
+    monkeypatch.setattr(Launch, "ready", lambda *args: (launches.append(args), ready(*args))[1])
     target = torch.randint(3, labels) if labels else torch.rand(shape)
     backend.differentiate(op, (torch.randn(shape), target))
     prepare._runner.cache_clear()

@@ -17,9 +17,10 @@ from cupy_losses.kernels_cu.runtime.sources import inline_includes, source_of
 from tests.backends import TORCH_CPU
 from tests.conformance.flattened import ALONE
 from tests.custom.test_kernel import SOURCE
+from tests.defined_ops import EVERYTHING, log_cosh, scaled_distance
 from tests.formula_cases import FORMULA_CASES
 from tests.nvrtc import compile_cubin
-from tests.schedule_cases import CASES, T4, plan_of
+from tests.schedule_cases import CASES, T4, kernel_of
 
 LIBRARIES = os.environ.get("CUPY_LOSSES_TEST_NVRTC", "").split()
 A100 = {"max_cluster": 1, "shared_per_block": 166912, "shared_per_multiprocessor": 167936}
@@ -47,11 +48,11 @@ def taking_turns(name, values, groups):
 def test_compiles_without_a_warning(library, architecture, case):
     args, options = case.arguments()
     with TORCH_CPU.limited(**DEVICES[architecture] | case.device):
-        program = plan_of(*args, **options).program
+        program = kernel_of(*args, **options).program
     _, log = compile_cubin(library, source_of(program), architecture)
     assert "warning" not in log
     compiled = set(re.findall(r"Compiling entry function '(\w+)'", log))
-    assert "cross_entropy" in compiled
+    assert "loss" in compiled
 
 
 def sources_of(function):
@@ -109,6 +110,11 @@ CALLS = {
     "kl": both_ways(cl.kl_div_with_logits, (2, 30), (2, 30), dtype="f8"),
     "jsd": both_ways(cl.jsd_with_logits, (1, 100001), (1, 100001)),
     "log-probabilities": labelled(cl.token_log_probs, (2, 64), (2,), temperature=2),
+    "token stats": labelled(cl.token_stats, (2, 5000), (2, 3), softcap=30),
+    "every statistic": labelled(EVERYTHING, (2, 19, 4), (2, 4), temperature=2, w=np.ones((), "f4")),
+    "dice of long rows": lambda: cl.dice_loss(np.ones((2, 4, 999), "f2").mT, np.ones((2, 4), int)),
+    "learnt, by rows": both_ways(scaled_distance, (2, 9000), (2, 9000), scale=np.ones(())),
+    "learnt": both_ways(log_cosh, (2, 9), (2, 9), scale=np.ones(())),
     "causal": labelled(cl.causal_lm_loss, (2, 64), (2,)),
     "sharded": labelled(cl.vocab_parallel_cross_entropy, (2, 64), (2,), process_group=ALONE),
     "metrics": lambda: cl.ranking_metrics(np.ones((2, 3)), np.ones((2, 3), bool), np.ones(2, int)),

@@ -62,7 +62,7 @@ def test_blocks_of_a_cluster_read_each_other():
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("x[i] = Pack<float, 4>::load(x + 1, true).word[0];", "misaligned address"),
+        ("x[i] = Vector<float, 4>::load(x + 1, true).word[0];", "misaligned address"),
         ("if (i % 2) x[i] = lanes_reduce<32>(x[i], Sum());", "a lane that has exited"),
         ("if (i % 2) x[i] = lanes_reduce<32>(x[i], Sum()); else __syncthreads();", "would hang"),
         (

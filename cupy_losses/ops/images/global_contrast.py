@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from ...engine import checks
 from ...engine.positions import MAX_AXES
+from ...engine.structs import structs
 from ...interop.dispatch import operation
-from ...interop.op import Array, Call, Op, Options, Outputs, Specs
-from ...interop.spec import ITEMSIZE, dense, memory_order
-from .global_contrast_plan import ContrastPlan
+from ...interop.op import Array, Call, Op, Outputs
+from ...interop.spec import dense, memory_order
+from .global_contrast_plan import FILE, Inputs, Options, plan_contrast
 
 MAX_CHANNELS = 2**30
 
@@ -29,12 +30,11 @@ def global_contrast(x: Array, *, normalize: bool = False) -> Call:
     >>> cl.global_contrast(np.array([[[0.0, 1.0, 3.0]]]))
     array([[[10.,  5., 13.]]])
     """
-    return _GLOBAL_CONTRAST, (x,), (checks.flag("normalize", normalize),), False
+    return _GLOBAL_CONTRAST, (x,), Options(normalize), False
 
 
-def _describe(specs: Specs, options: Options) -> Outputs:
-    (x,) = specs
-    assert x is not None
+def _describe(inputs: Inputs, _: Options) -> Outputs:
+    (x,) = inputs
     checks.require_float("x", x)
     if not 3 <= len(x.shape) <= MAX_AXES:
         raise ValueError(
@@ -48,18 +48,10 @@ def _describe(specs: Specs, options: Options) -> Outputs:
     is_channels_last = channels > 1 and order[-1] == 1
     dtype = checks.accumulator(x)
     return Outputs(
-        result=dense((images, 1, *spatial), dtype, [0, 1, *pixels]),
-        saved_bytes=3 * ITEMSIZE[dtype] * images * channels,  # a Centre for each
-        gradients=(dense(x.shape, x.dtype, [0, *order] if is_channels_last else [0, 1, *pixels]),),
+        (dense((images, 1, *spatial), dtype, [0, 1, *pixels]),),
+        [dense(x.shape, x.dtype, [0, *order] if is_channels_last else [0, 1, *pixels])],
+        {"centres": structs(FILE, "Centre", dtype, images * channels)},
     )
 
 
-_GLOBAL_CONTRAST = Op(
-    "global_contrast",
-    inputs=("x",),
-    required=1,
-    numbers=(),
-    check=tuple,
-    describe=_describe,
-    plan=ContrastPlan,
-).registered()
+_GLOBAL_CONTRAST = Op("global_contrast", Inputs, Options, _describe, plan_contrast)

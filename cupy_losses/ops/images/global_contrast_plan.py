@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from functools import cache, partial
 from math import gcd, nan
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ...engine.checks import accumulator
+from ...engine import checks
 from ...engine.formula import Formula
-from ...engine.formula_plan import first_gradient_plan
 from ...engine.positions import Axis, axes_of, encode
-from ...engine.schedules import ceil_div, power_of_two, resident_blocks
-from ...interop.context import Context
-from ...interop.op import Array, Backward, Forward, Options, Outputs, Specs, TwoPassPlan
-from ...interop.spec import ITEMSIZE, NUMBER, Spec, count, dense, memory_order, offsets_of
+from ...engine.schedules.layout import ceil_div, power_of_two, resident_blocks
+from ...engine.structs import structs
+from ...interop.plan import Direction, Plan
+from ...interop.spec import ITEMSIZE, Spec, constant, count, dense, memory_order, reshaped
 from ...kernels_cu.runtime.arguments import Value
-from ...kernels_cu.runtime.device import Device, Launch
-from ...kernels_cu.runtime.sources import Program
+from ...kernels_cu.runtime.sources import program_of
+
+FILE = "ops/global_contrast.cu"
 
 _THREADS = 256
 _LOADS = {"forward": 16, "backward": 8}  # that a thread has in flight
@@ -38,12 +37,16 @@ _PLANE = Formula(
         *(("gd", "g * (x - centre)"), ("gdd", "g * square(x - centre)")),
     ),
     labels=("centre",),
+    in_c_order=True,
 )
 
-_PER_CALL = (
-    *("input", "centres", "counters", "partials", "output"),
-    *("pulls", "upstream", "upstream_stride"),
-)
+
+class Inputs(NamedTuple):
+    x: Spec
+
+
+class Options(NamedTuple):
+    normalize: checks.Flag
 
 
 class _Tile(NamedTuple):
@@ -88,18 +91,11 @@ def _lanes(threads: int, tile: _Tile, pixels: int, channels: int, most_inner: in
     return [inner, outer] if tile.is_planar else [outer, inner]
 
 
-class _Launches(NamedTuple):
-    """Of forward or of backward. The scratch holds the counters, and then the partial sums."""
-
-    each: list[Launch]
-    partials: int
-    end: int
-
-
-def _launches(
-    device: Device, x: Spec, axes: list[Axis], is_planar: bool, scale: float, name: str
-) -> _Launches:
-    limits, acc = device.limits, accumulator(x)
+def _launch(
+    plan: Plan, name: str, x: Spec, axes: list[Axis], is_planar: bool, **fields: Value | Spec
+) -> None:
+    """The kernel "forward" or "backward"."""
+    limits, acc = plan.limits, checks.accumulator(x)
     images, channels, pixels = *x.shape[:2], count(x.shape[2:])
     threads = min(_THREADS, limits.max_threads_per_block)
     tile = _tile(x, axes, is_planar, _LOADS[name])
@@ -107,7 +103,6 @@ def _launches(
     settings: dict[str, str | int] = {
         "Real": x.dtype,
         "Acc": acc,
-        "kOperands": 1,
         "kThreads": threads,
         "kResidentBlocks": resident,
         "kPlanar": tile.is_planar,
@@ -116,7 +111,7 @@ def _launches(
         "kPixelLoads": tile.pixel_loads,
         "kChannelLoads": tile.channel_loads,
     }
-    program = Program("ops/global_contrast.cu", tuple(settings.items()))
+    program = program_of(FILE, **settings)
 
     # Sums take as many pixels as they can, to have few parts, and the result as many channels.
     # But tasks must not split a sector: writing it in two parts takes a read in between.
@@ -136,7 +131,8 @@ def _launches(
     awaited = parts * groups_per_image if name == "forward" else parts
     task_bytes = rounds * round_bytes
     slack = _SLACK_BYTES // task_bytes if awaited * task_bytes <= _KEPT_BYTES else 2 * wave
-    fixed: dict[str, Value] = {
+    sums = (1 + 3 * tile.channels) * (parts > 1)  # at most
+    fields |= {
         "pixels": encode(axes),
         "images": images,
         "channels": channels,
@@ -150,71 +146,49 @@ def _launches(
         "groups_per_image": groups_per_image,
         "groups": groups,
         "lag": min(awaited + slack, tasks),
-        "scale": scale,
+        "input": x,
+        "centres": plan.saved["centres"],
+        "counters": plan.temporary(dense((2 * groups + 1,), "uint64")),
+        "partials": plan.temporary(dense((tasks, summing[1], sums), acc)),
     }
-    each = []
-    for entry, blocks in (("clear_counters", ceil_div(2 * groups + 1, threads)), (name, tasks)):
-        blocks = min(blocks, wave, limits.max_grid[0])
-        each.append(device.launcher(program, entry, fixed, _PER_CALL, blocks, threads))
-    sums_bytes = (1 + 3 * tile.channels) * ITEMSIZE[acc] if parts > 1 else 0
-    return _Launches(each, *offsets_of(16 * (groups + 1), tasks * summing[1] * sums_bytes)[1:])
+    for kernel, blocks in (("clear_counters", ceil_div(2 * groups + 1, threads)), (name, tasks)):
+        plan.launch(program, kernel, min(blocks, wave, limits.max_grid[0]), threads, **fields)
 
 
-class ContrastPlan(TwoPassPlan):
-    def __init__(self, context: Context, specs: Specs, options: Options, outputs: Outputs) -> None:
-        (x,), (gradient,), (normalize,) = specs, outputs.gradients, options
-        assert x is not None
-        assert gradient is not None
-        images, channels, pixels = *x.shape[:2], count(x.shape[2:])
-        self._context, self._of_nothing = context, nan if normalize else 0.0
-        self._is_empty = 0 in x.shape
-        if self._is_empty:
-            return
+def plan_contrast(plan: Plan, inputs: Inputs, options: Options) -> None:
+    (x,), (gradient,), acc = inputs, plan.gradients, checks.accumulator(*inputs)
+    images, channels, pixels = *x.shape[:2], count(x.shape[2:])
+    if 0 in x.shape:
+        fill, value = plan.context.backend.fill, nan if options.normalize else 0.0
+        if not plan.is_backward:
+            plan.do(lambda frame: fill(frame.array(plan.results[0]), value))
+        return
+    scale = 1 / (channels * pixels) if options.normalize else 1.0
+    axes = axes_of(x.shape, [dim for dim in memory_order(x) if dim > 1], [x])
+    is_planar = gradient.strides[1] == pixels
+    if not plan.is_backward:
+        return _launch(plan, "forward", x, axes, is_planar, scale=scale, output=plan.results[0])
 
-        self._pixels, self._scale = float(pixels), 1 / (channels * pixels) if normalize else 1.0
-        limits, acc = context.device.limits, outputs.result.dtype
-        axes = axes_of(x.shape, [dim for dim in memory_order(x) if dim > 1], [x])
-        is_planar = gradient.strides[1] == pixels
-        self._forward, self._backward = (
-            _launches(context.device, x, axes, is_planar, self._scale, name) for name in _TASK_BYTES
+    upstream: Any = plan.upstreams[0]
+    is_dense = any(upstream.strides)
+    fits = 2 * pixels * (ITEMSIZE[x.dtype] + ITEMSIZE[acc]) <= plan.limits.shared_per_block
+    if is_planar and len(axes) == 1 and fits and is_dense and not upstream.misalignment:
+        shape, centres = (images, channels, pixels), plan.saved["centres"]
+        apart = centres.shape[1] // ITEMSIZE[acc]
+        variables = (
+            x._replace(shape=shape, strides=(*x.strides[:2], *axes[0].strides)),
+            reshaped(upstream, images, 1, pixels),
+            Spec((images, channels, 1), (apart * channels, apart, 0), acc, at=centres.at),
+            constant(pixels),
         )
-        self.scratch_bytes = self._forward.end
-        pulls_bytes = 2 * ITEMSIZE[acc] * images * channels
-        self._new_scratch = context.allocator(dense((self._backward.end + pulls_bytes,), "uint8"))
-
-        self._by_planes = None
-        fits = 2 * pixels * (ITEMSIZE[x.dtype] + ITEMSIZE[acc]) <= limits.shared_per_block
-        if is_planar and len(axes) == 1 and fits:
-            strides = (*x.strides[:2], *axes[0].strides)
-            planes = x._replace(shape=(images, channels, pixels), strides=strides)
-            centres = Spec((images, channels, 1), (3 * channels, 3, 0), acc)
-            variables = planes, dense((images, 1, pixels), acc), centres, NUMBER
-            self._by_planes = cache(
-                partial(first_gradient_plan, context, _PLANE, variables, x.dtype)
-            )
-
-    def forward(self, call: Forward) -> None:
-        if self._is_empty:
-            self._context.backend.fill(call.result_array, self._of_nothing)
-            self._context.backend.fill(call.state, 0)
-            return
-        values = *call.inputs, call.saved, call.scratch, call.scratch + self._forward.partials
-        for launch in self._forward.each:
-            launch(call.stream, *values, call.result, 0, 0, 0)
-
-    def backward(self, call: Backward) -> list[Array]:
-        (x,), (to,), upstream = call.inputs, call.gradients, call.upstream
-        if self._is_empty or not to:
-            return []
-        made = self._new_scratch()
-        scratch = self._context.backend.address(made)
-        if self._by_planes and call.upstream_stride and not upstream % 16:
-            variables = x, upstream, call.saved, self._pixels
-            inner = Forward(call.stream, variables, scratch, (to, 0, 0, 0), self._scale)
-            self._by_planes().forward(inner)
-            return [made]
-        partials, pulls = scratch + self._backward.partials, scratch + self._backward.end
-        values = x, call.saved, scratch, partials, to, pulls, upstream, call.upstream_stride
-        for launch in self._backward.each:
-            launch(call.stream, *values)
-        return [made]
+        direction = Direction(plan.temporary(dense(shape[:2], acc)), assumed=scale)
+        gradients = reshaped(gradient, *shape), None, None, None
+        return _PLANE.plan(plan, variables, gradients, direction=direction)
+    _launch(
+        *(plan, "backward", x, axes, is_planar),
+        scale=scale,
+        output=gradient,
+        pulls=plan.temporary(structs(FILE, "Pull", acc, images * channels)),
+        upstream=upstream,
+        upstream_stride=is_dense,
+    )

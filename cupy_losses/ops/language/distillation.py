@@ -2,14 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 from ...engine import checks
-from ...engine.formula import Formula, RowKernel, check_options
-from ...engine.views import View, viewing_op
+from ...engine.formula import Formula
+from ...engine.formula_op import View, formula_op
+from ...engine.loss_kernel import Math
 from ...interop.dispatch import operation
-from ...interop.op import Array, Call, Options
-from ...interop.spec import NUMBER, Spec
+from ...interop.op import Array, Call, Number
+from ...interop.spec import Spec
+
+
+class _Inputs(NamedTuple):
+    student: Spec
+    teacher: Spec
+    mask: Spec | None
+    temperature: Number
+    beta: Number
+
+
+class _Options(NamedTuple):
+    reduction: checks.ReductionName
+    is_mixed: bool  # these two are as in divergence.cuh
+    is_reversed: bool
 
 
 @operation
@@ -37,8 +52,8 @@ def kl_div_with_logits(
     >>> round(float(cl.kl_div_with_logits(np.zeros((1, 2)), np.array([[0.0, -np.inf]]))), 4)
     0.6931
     """
-    inputs = student, teacher, mask, checks.temperature(temperature), 0.0
-    return _KL, inputs, (reduction, False, False), False
+    inputs = student, teacher, mask, checks.temperature("temperature", temperature), 0.0
+    return _KL, inputs, _Options(reduction, False, False), False
 
 
 @operation
@@ -62,45 +77,49 @@ def jsd_with_logits(
     """
     beta = checks.number("beta", beta, 0, 1)
     is_reversed = bool(beta > 0.5)
-    inputs = student, teacher, mask, checks.temperature(temperature), min(beta, 1 - beta)
-    return _JSD, inputs, (reduction, bool(0 < beta < 1), is_reversed), False
-
-
-def _formula(is_mixed: bool, is_reversed: bool) -> Formula:
-    settings = ("kMixed", is_mixed), ("kReversed", is_reversed)
-    return Formula(
-        "",
-        ("student", "teacher"),
-        ("mask", "temperature", "beta"),
-        mean_over="mask",
-        zero_if_weightless=True,
-        labels=("mask",),
-        kernel=RowKernel("math/divergence.cu", settings, 8, is_mixed),
+    inputs = (
+        student,
+        teacher,
+        mask,
+        checks.temperature("temperature", temperature),
+        min(beta, 1 - beta),
     )
+    return _JSD, inputs, _Options(reduction, bool(0 < beta < 1), is_reversed), False
 
 
-def _view(specs: Sequence[Spec], options: Options) -> View:
-    student, teacher, mask, _, _ = specs
+def _view(inputs: _Inputs, options: _Options) -> View:
+    student, teacher, mask, _, _ = inputs
     checks.require_float("teacher", teacher)
     shape = student.shape
     if teacher.shape != shape:
         raise ValueError(f"teacher must have student's shape {shape}, but has {teacher.shape}")
     if not shape or shape[-1] == 0:
         raise ValueError(f"student needs a last axis of classes, but has shape {shape}")
-    if mask is not NUMBER and mask.shape != shape[:-1]:
+    if mask and mask.shape != shape[:-1]:
         raise ValueError(
             f"mask must have shape {shape[:-1]}, which is student's {shape} without its classes, "
             f"but has {mask.shape}"
         )
+    math = Math(
+        "Divergence",
+        "math/divergence.cuh",
+        {"kMixed": options.is_mixed, "kReversed": options.is_reversed},
+        stats_values=8,
+        is_costly=True,
+        rereads=options.is_mixed,
+    )
+    formula = Formula(
+        "",
+        _Inputs._fields[:2],
+        _Inputs._fields[2:],
+        mean_over="mask",
+        zero_if_weightless=True,
+        labels=("mask",),
+        math=math,
+    )
     dims = range(len(shape))
-    return View(_formula(*options[1:]), options[0], [dims, dims, [*dims[:-1], None]])
+    return View(formula, options.reduction, [dims, dims, [*dims[:-1], None]])
 
 
-def _check_options(options: Options) -> Options:
-    return *check_options(options), *options[1:]
-
-
-_KL, _JSD = (
-    viewing_op(name, _formula(False, False), _check_options, _view)
-    for name in ("kl_div_with_logits", "jsd_with_logits")
-)
+_KL = formula_op("kl_div_with_logits", _Inputs, _Options, _view)
+_JSD = formula_op("jsd_with_logits", _Inputs, _Options, _view)

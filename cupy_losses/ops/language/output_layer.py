@@ -2,16 +2,39 @@
 
 from __future__ import annotations
 
+from typing import Annotated, NamedTuple
+
 from ...engine import checks
-from ...engine.chunked import OutputLayerPlan, early_specs, saved_offsets
+from ...engine.chunked import Chunk, Chunked, Projection
+from ...engine.labels import LabelCheck, Labels, Reduction
 from ...engine.positions import MAX_AXES
-from ...engine.softmax import MAX_CLASSES, Settings
+from ...engine.schedules.by_rows import choose_rows
+from ...engine.softmax import MAX_CLASSES, SoftmaxLoss, cross_entropy_head, require_class_weights
 from ...interop.dispatch import operation
-from ...interop.op import Array, Call, Check, Op, Options, Outputs, Specs
-from ...interop.spec import count, dense
-from ..classification import CROSS_ENTROPY, checked_normalizer
+from ...interop.op import Array, Call, Number, Op, Outputs, Policy
+from ...interop.plan import Plan
+from ...interop.spec import Spec, Specs, count
 
 MAX_ROWS = MAX_FEATURES = 2**30
+
+
+class _Inputs(NamedTuple):
+    input: Spec
+    linear_weight: Spec
+    target: Spec
+    linear_bias: Spec | None
+    weight: Spec | None
+    normalizer: Number | None
+
+
+class _Options(NamedTuple):
+    ignore_index: checks.Integer
+    reduction: checks.ReductionName
+    label_smoothing: checks.Share
+    softcap: checks.Cap
+    z_loss: checks.Factor
+    check: checks.CheckMode
+    chunk_rows: Annotated[int | None, checks.none_or(checks.at_least(1))]
 
 
 @operation
@@ -52,28 +75,14 @@ def linear_cross_entropy(
     0.4076
     """
     ignored = -100 if ignore_index is None else ignore_index
-    options = ignored, reduction, label_smoothing, softcap, z_loss, -1, check, chunk_rows
-    divisor = checked_normalizer(normalizer, reduction)
-    return (
-        _OUTPUT_LAYER,
-        (input, linear_weight, target, linear_bias, weight, divisor),
-        options,
-        False,
-    )
+    options = _Options(ignored, reduction, label_smoothing, softcap, z_loss, check, chunk_rows)
+    divisor = checks.normalizer(normalizer, reduction)
+    inputs = input, linear_weight, target, linear_bias, weight, divisor
+    return _OUTPUT_LAYER, inputs, options, False
 
 
-def _check_options(options: Options) -> Options:
-    rows = options[-1]
-    if rows is not None and (rows := checks.integer("chunk_rows", rows)) < 1:
-        raise ValueError(f"chunk_rows must be positive, but is {rows}")
-    return *CROSS_ENTROPY.check(options[:-1]), rows
-
-
-def _describe(specs: Specs, options: Options) -> Outputs:
-    input, matrix, target, bias, weight, normalizer = specs
-    assert input is not None
-    assert matrix is not None
-    assert target is not None
+def _chunked(inputs: _Inputs, options: _Options) -> Chunked:
+    input, matrix, target, bias, weight, normalizer = inputs
     checks.require_float("input", input)
     checks.require_type_of(input, {"linear_weight": matrix, "linear_bias": bias})
     checks.require_integers("target", target)
@@ -95,26 +104,58 @@ def _describe(specs: Specs, options: Options) -> Outputs:
             f"target must have shape {shape[:-1]}, which is input's {shape} without its features, "
             f"but has {target.shape}"
         )
+    require_class_weights(weight, matrix.shape[0])
+    checks.require_one_value("normalizer", normalizer)
+    labels = Labels(target, matrix.shape[0], options.ignore_index)
 
-    logits = dense((*shape[:-1], matrix.shape[0]), input.dtype)
-    result = CROSS_ENTROPY.describe((logits, target, weight, normalizer), options[:-1]).result
-    gradients = tuple(
-        spec and dense(spec.shape, spec.dtype) for spec in (input, matrix, None, bias, None, None)
+    def row_loss(plan: Plan, chunk: Chunk) -> None:
+        loss = SoftmaxLoss(
+            chunk.logits,
+            1,
+            cross_entropy_head(options.label_smoothing, options.z_loss),
+            labels,
+            weight=weight,
+            smoothing=options.label_smoothing,
+            softcap=options.softcap,
+        )
+        saved = {"header": chunk.header, "labels": chunk.labels}
+        kernel = loss.kernel(plan, [chunk.gradient], saved, choose=choose_rows)
+        kernel.launch(chunk.direction, reduced=False)
+
+    reduction = Reduction(options.reduction, normalizer)
+    kept_rows = LabelCheck(labels, checks.accumulator(input), reduction, weight)
+    steepest = 2 * options.z_loss * 65536  # in float16 a logsumexp is below that
+    return Chunked(
+        Projection(input, matrix, bias), kept_rows, row_loss, options.chunk_rows, steepest
     )
-    early = () if options[1] == "none" else early_specs(gradients, options[-1])
-    # Waiting lets it skip the ignored rows, and the products soon fill the stream again.
-    check = Check("deferred" if Settings(*options[:-1]).check == "deferred" else "now")
-    return Outputs(result, saved_offsets(count(target.shape))[-1], gradients, (), early, check)
+
+
+def _of_products(specs: Specs) -> Specs:
+    return specs and (*specs[:2], specs[3])
+
+
+def _describe(inputs: _Inputs, options: _Options) -> Outputs:
+    def of_inputs(specs: Specs) -> Specs:
+        return specs and (*specs[:2], None, specs[2], None, None)
+
+    outputs = _chunked(inputs, options).describe(options.check)
+    return outputs._replace(gradients=of_inputs(outputs.gradients), early=of_inputs(outputs.early))
+
+
+def _plan(plan: Plan, inputs: _Inputs, options: _Options) -> None:
+    chunked, early = _chunked(inputs, options), _of_products(plan.early)
+    if plan.is_backward:
+        chunked.backward(plan, _of_products(plan.gradients), early)
+    else:
+        chunked.forward(plan, early)
 
 
 _OUTPUT_LAYER = Op(
     "linear_cross_entropy",
-    inputs=("input", "linear_weight", "target", "linear_bias", "weight", "normalizer"),
-    required=3,
-    numbers=("normalizer",),
-    check=_check_options,
-    describe=_describe,
-    plan=OutputLayerPlan,
+    _Inputs,
+    _Options,
+    _describe,
+    _plan,
+    Policy.RESCALE,
     autocasts=("input", "linear_weight", "linear_bias"),
-    rescales=True,
-).registered()
+)

@@ -1,18 +1,38 @@
-"""Cross-entropy as language models use it, on logits with the vocabulary last."""
+"""What a softmax says of given tokens, on logits with the vocabulary last."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 from ...engine import checks
-from ...engine.softmax import Settings
-from ...interop.arrays.compose import on_device_of
-from ...interop.context import Context
+from ...engine.labels import Labels
+from ...engine.softmax import Head, SoftmaxLoss, class_axis
+from ...engine.token_stats import describe_stats, plan_stats
 from ...interop.dispatch import operation
-from ...interop.op import Array, Call, Op, Options, Outputs, Plan, Specs
-from ...interop.spec import Spec, count, dense, is_laid_out_like
-from ..classification import CROSS_ENTROPY, checked_normalizer
+from ...interop.op import Array, Call, Op, Outputs
+from ...interop.plan import Plan
+from ...interop.spec import Spec
+
+
+class TokenStats(NamedTuple):
+    """`log_prob` and `is_top1` are shaped like the tokens, and the others like the positions."""
+
+    log_prob: Array
+    entropy: Array
+    logsumexp: Array
+    is_top1: Array
+
+
+class _Inputs(NamedTuple):
+    logits: Spec
+    tokens: Spec
+
+
+class _Options(NamedTuple):
+    ignore_index: checks.Integer
+    check: checks.CheckMode
+    temperature: checks.Temperature
+    softcap: checks.Cap = None
 
 
 @operation
@@ -21,149 +41,97 @@ def token_log_probs(
     tokens: Array,
     *,
     temperature: float = 1.0,
+    softcap: float | None = None,
     ignore_index: int = -100,
     inplace_backward: bool = False,
     check: str = "auto",
 ) -> Call:
     """log_softmax(logits / temperature) at each token, without the other log-probabilities.
 
-    `logits` has shape (*, vocabulary), and `tokens` and the result (*). A token of `ignore_index`
-    gives 0. The last two options are as in `cross_entropy`.
+    `logits` has shape (*, vocabulary). `tokens` and the result have shape (*), or (*, K) for K
+    tokens at each position. A token of `ignore_index` gives 0. `softcap` comes before the
+    temperature, and it and the last two options are as in `cross_entropy`.
 
     >>> import numpy as np, cupy_losses as cl
     >>> cl.token_log_probs(np.zeros((2, 4)), np.array([3, -100])).round(4)
     array([-1.3863,  0.    ])
     """
     overwrite = checks.flag("inplace_backward", inplace_backward)
-    options = ignore_index, "none", 0.0, None, 0.0, -1, check, temperature
-    return _LOG_PROBS, (logits, tokens, None, None), options, overwrite
+    options = _Options(ignore_index, check, temperature, softcap)
+    return _LOG_PROBS, (logits, tokens), options, overwrite
 
 
 @operation
-def causal_lm_loss(
+def token_stats(
     logits: Array,
-    labels: Array,
-    vocab_size: int | None = None,
-    num_items_in_batch: float | Array | None = None,
-    ignore_index: int = -100,
-    shift_labels: Array | None = None,
+    tokens: Array,
     *,
-    weight: Array | None = None,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
+    temperature: float = 1.0,
     softcap: float | None = None,
-    z_loss: float = 0.0,
+    ignore_index: int = -100,
     inplace_backward: bool = False,
     check: str = "auto",
-    **unused: Any,
 ) -> Call:
-    """The loss of a transformers causal model: set `model.loss_function = cl.causal_lm_loss`.
+    """`TokenStats(log_prob, entropy, logsumexp, is_top1)`, from one read of the logits.
 
-    Args:
-        logits: Shape (*, steps, vocabulary), read where they lie and in their own type.
-        labels: Shape (*, steps). Each position predicts the label of the next.
-        vocab_size: Contiguous logits of another shape are read as rows of this many.
-        num_items_in_batch: Replaces the count of kept labels as the denominator.
-        ignore_index: Labels that add nothing.
-        shift_labels: Labels that are already shifted, in place of `labels`.
-        unused: Whatever else the model passes on.
+    The arguments are those of `token_log_probs`. The first three results have gradients. `is_top1`
+    holds booleans: whether the token is the argmax, which of equal logits is the first.
 
-    The other options are as in `cross_entropy`.
+    All are 0 at an ignored token. With K tokens, a position's `entropy` and `logsumexp` are 0 where
+    all of them are ignored.
 
     >>> import numpy as np, cupy_losses as cl
-    >>> logits = np.array([[[0.0, 1.0], [9.0, 9.0]]])
-    >>> round(float(cl.causal_lm_loss(logits, np.array([[0, 1]]), vocab_size=2)), 4)
-    0.3133
+    >>> stats = cl.token_stats(np.log([[1.0, 3.0]]), np.array([[0, 1]]))
+    >>> np.exp(stats.log_prob), stats.entropy.round(4), stats.is_top1
+    (array([[0.25, 0.75]]), array([0.5623]), array([[False,  True]]))
     """
-    if "normalizer" in unused or "class_dim" in unused:
-        raise TypeError(
-            "causal_lm_loss takes neither normalizer nor class_dim: pass num_items_in_batch, and "
-            "logits with the vocabulary last"
-        )
-    op, target = (_CAUSAL, labels) if shift_labels is None else (_SHIFTED, shift_labels)
-    items = checked_normalizer(num_items_in_batch, reduction, "num_items_in_batch")
-    # A model that is split over several GPUs leaves these on the first.
-    inputs = logits, *[on_device_of(logits, each) for each in (target, weight, items)]
     overwrite = checks.flag("inplace_backward", inplace_backward)
-    options = ignore_index, reduction, label_smoothing, softcap, z_loss, -1, check, vocab_size
-    return op, inputs, options, overwrite
+    return _STATS, (logits, tokens), _Options(ignore_index, check, temperature, softcap), overwrite
 
 
-def _with_tokens(logits: Spec, labels: Spec, name: str, vocabulary: int | None = None) -> Spec:
-    """The logits, with the shape of the labels and then the vocabulary."""
-    checks.require_float("logits", logits)
-    checks.require_integers(name, labels)
+def _log_prob(inputs: _Inputs, options: _Options) -> SoftmaxLoss:
+    logits, tokens = inputs
+    checks.require_integers("tokens", tokens)
     if not logits.shape:
         raise ValueError("logits must have a last axis for the vocabulary, but has shape ()")
-    shape = (*labels.shape, logits.shape[-1] if vocabulary is None else vocabulary)
-    if logits.shape == shape:
-        return logits
-    is_dense = is_laid_out_like(logits, dense(logits.shape, logits.dtype))
-    if vocabulary is None or not is_dense or count(logits.shape) != count(shape):
+    axis = class_axis(logits, -1, "logits")
+    if tokens.shape[:axis] != logits.shape[:-1] or len(tokens.shape) > axis + 1:
         raise ValueError(
-            f"logits must have shape {shape}, which is that of {name} and then "
-            f"{'the vocabulary' if vocabulary is None else 'vocab_size'}, but has {logits.shape}"
+            f"tokens must have shape {logits.shape[:-1]}, which is that of logits without the "
+            f"vocabulary, or that and a last axis of tokens, but has {tokens.shape}"
         )
-    return dense(shape, logits.dtype)._replace(misalignment=logits.misalignment)
+    return SoftmaxLoss(
+        logits,
+        axis,
+        Head("log_prob"),
+        Labels(tokens, logits.shape[-1], options.ignore_index, "tokens"),
+        check=options.check,
+        softcap=options.softcap,
+        temperature=options.temperature,
+    )
 
 
-def _of_log_probs(logits: Spec, tokens: Spec, name: str, options: Options) -> tuple[Spec, Settings]:
-    settings = Settings(*options[:-1])._replace(temperature=options[-1], sign=-1.0)
-    return _with_tokens(logits, tokens, name), settings
+def _describe_log_probs(inputs: _Inputs, options: _Options) -> Outputs:
+    loss, has_several = _log_prob(inputs, options), len(inputs.tokens.shape) == len(inputs[0].shape)
+    outputs = describe_stats(loss) if has_several else loss.describe()
+    return outputs._replace(results=outputs.results[:1], gradients=(outputs.gradients[0], None))
 
 
-def _of_model(logits: Spec, labels: Spec, name: str, options: Options) -> tuple[Spec, Settings]:
-    return _with_tokens(logits, labels, name, options[-1]), Settings(*options[:-1])
+def _plan_log_probs(plan: Plan, inputs: _Inputs, options: _Options) -> None:
+    if len(inputs.tokens.shape) == len(inputs.logits.shape):
+        return _plan_stats(plan, inputs, options)
+    _log_prob(inputs, options).plan(plan, plan.gradients[:1], plan.saved, plan.direction)
 
 
-def _of_unshifted(logits: Spec, labels: Spec, name: str, options: Options) -> tuple[Spec, Settings]:
-    if not labels.shape:
-        raise ValueError(f"{name} must have a last axis of steps, but has shape ()")
-    logits, settings = _of_model(logits, labels, name, options)
-    return logits, settings._replace(shifts=True)
+def _describe_stats(inputs: _Inputs, options: _Options) -> Outputs:
+    outputs = describe_stats(_log_prob(inputs, options))
+    return outputs._replace(gradients=(*outputs.gradients, None))
 
 
-def _op(
-    name: str,
-    argument: str,
-    check_last: Callable[[Any], Any],
-    view: Callable[[Spec, Spec, str, Options], tuple[Spec, Settings]],
-) -> Op:
-    """Its options are cross-entropy's, and one of its own."""
-
-    def check(options: Options) -> Options:
-        return *CROSS_ENTROPY.check(options[:-1]), check_last(options[-1])
-
-    def as_entropy(specs: Specs, options: Options) -> tuple[Specs, Settings]:
-        logits, labels, *rest = specs
-        assert logits is not None
-        assert labels is not None
-        logits, settings = view(logits, labels, argument, options)
-        return (logits, labels, *rest), settings._replace(argument=argument)
-
-    def describe(specs: Specs, options: Options) -> Outputs:
-        outputs = CROSS_ENTROPY.describe(*as_entropy(specs, options))
-        (gradient, *rest), logits = outputs.gradients, specs[0]
-        if logits and gradient and gradient.shape != logits.shape:
-            gradient = dense(logits.shape, logits.dtype)
-        return outputs._replace(gradients=(gradient, *rest))
-
-    def plan(context: Context, specs: Specs, options: Options, outputs: Outputs) -> Plan:
-        viewed, settings = as_entropy(specs, options)
-        logits, (gradient, *rest) = viewed[0], outputs.gradients
-        if logits and gradient and gradient.shape != logits.shape:  # contiguous, and so viewed too
-            gradient = logits._replace(misalignment=gradient.misalignment)
-            outputs = outputs._replace(gradients=(gradient, *rest))
-        return CROSS_ENTROPY.plan(context, viewed, settings, outputs)
-
-    inputs = "logits", argument, "weight", "num_items_in_batch"
-    return Op(name, inputs, 2, inputs[-1:], check, describe, plan).registered()
+def _plan_stats(plan: Plan, inputs: _Inputs, options: _Options) -> None:
+    loss = _log_prob(inputs, options)
+    plan_stats(plan, loss, plan.gradients.logits, plan.saved, plan.results, plan.upstreams)
 
 
-def _vocabulary(size: Any) -> int | None:
-    return None if size is None else checks.integer("vocab_size", size)
-
-
-_LOG_PROBS = _op("token_log_probs", "tokens", checks.temperature, _of_log_probs)
-_CAUSAL = _op("causal_lm_loss", "labels", _vocabulary, _of_unshifted)
-_SHIFTED = _op("causal_lm_loss with shift_labels", "shift_labels", _vocabulary, _of_model)
+_LOG_PROBS = Op("token_log_probs", _Inputs, _Options, _describe_log_probs, _plan_log_probs)
+_STATS = Op("token_stats", _Inputs, _Options, _describe_stats, _plan_stats, returns=TokenStats)

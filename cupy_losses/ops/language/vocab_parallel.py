@@ -2,37 +2,40 @@
 
 from __future__ import annotations
 
-from math import nan
-from typing import Any
+from typing import Any, NamedTuple
 
-from ...engine import checks, schedules
-from ...engine.grid import block_for
+from ...engine import checks
 from ...engine.groups import group_of, world
-from ...engine.labels import checked_bytes, label_fields, label_rule
-from ...engine.softmax import MAX_CLASSES, PER_CALL, MainKernel, Settings, totals_end
-from ...interop.context import Context
+from ...engine.labels import Labels, Reduction
+from ...engine.schedules.by_rows import choose_rows
+from ...engine.schedules.layout import block_for, grid_for
+from ...engine.softmax import MAX_CLASSES, SoftmaxLoss, cross_entropy_head, stats_values
+from ...engine.structs import structs
 from ...interop.dispatch import operation
-from ...interop.op import (
-    Array,
-    Backward,
-    Call,
-    Check,
-    Forward,
-    Op,
-    Options,
-    Outputs,
-    Specs,
-    TwoPassPlan,
-)
-from ...interop.spec import ITEMSIZE, Spec, count, offsets_of
-from ...kernels_cu.runtime.device import Launch
-from ..classification import CROSS_ENTROPY, checked_normalizer
+from ...interop.op import Array, Call, Check, Number, Op, Outputs
+from ...interop.plan import Direction, Plan
+from ...interop.spec import Spec, dense
 
-_SHARD_BYTES, _OFFER_BYTES = 48, 32  # `Shard` in cross_entropy.cuh, `Offer` in vocab_parallel.cu
-_OFFER_FIELDS = (
-    *("labels", "checked", "normalizer", "denominator", "offers", "gathered"),
-    *("shard", "header", "mailbox"),
-)
+_FILE = "ops/vocab_parallel.cu"
+
+
+class _Inputs(NamedTuple):
+    shard: Spec
+    target: Spec
+    weight: Spec | None  # is never given
+    normalizer: Number | None
+
+
+class _Options(NamedTuple):
+    ignore_index: checks.Integer
+    reduction: checks.ReductionName
+    label_smoothing: checks.Share
+    softcap: checks.Cap
+    z_loss: checks.Factor
+    check: checks.CheckMode
+    group: Any
+    processes: int
+    process: int
 
 
 @operation
@@ -64,20 +67,13 @@ def vocab_parallel_cross_entropy(
     The other options are as in `cross_entropy`, and the same in every process.
     """
     group = group_of(world(shard) if process_group is None else process_group)
-    options = ignore_index, reduction, label_smoothing, softcap, z_loss, -1, check, *group
-    inputs = shard, target, None, checked_normalizer(normalizer, reduction)
+    options = _Options(ignore_index, reduction, label_smoothing, softcap, z_loss, check, *group)
+    inputs = shard, target, None, checks.normalizer(normalizer, reduction)
     return _VOCAB_PARALLEL, inputs, options, checks.flag("inplace_backward", inplace_backward)
 
 
-def _checked_offset(shard: Spec) -> int:
-    """The saved state is the Shard, a Header, each row's Totals, and the checked labels."""
-    return _SHARD_BYTES + totals_end(shard, count(shard.shape[:-1]))
-
-
-def _describe(specs: Specs, options: Options) -> Outputs:
-    (shard, target, _, _), most = specs, MAX_CLASSES // options[-2]
-    assert shard is not None
-    assert target is not None
+def _loss(inputs: _Inputs, options: _Options) -> SoftmaxLoss:
+    (shard, target, _, normalizer), most = inputs, MAX_CLASSES // options.processes
     checks.require_float("shard", shard)
     checks.require_integers("target", target)
     if not shard.shape or target.shape != shard.shape[:-1] or shard.shape[-1] > most:
@@ -85,93 +81,70 @@ def _describe(specs: Specs, options: Options) -> Outputs:
             f"shard must have target's shape {target.shape} and then at most {most} classes, but "
             f"has {shard.shape}"
         )
-    saved = _checked_offset(shard) + checked_bytes(target, MAX_CLASSES)
-    check = Check(Settings(*options[:-3]).check, is_collective=options[-2] > 1)
-    return CROSS_ENTROPY.describe(specs, options[:-3])._replace(saved_bytes=saved, check=check)
+    return SoftmaxLoss(
+        shard,
+        len(target.shape),
+        cross_entropy_head(options.label_smoothing, options.z_loss),
+        Labels(target, MAX_CLASSES, options.ignore_index),  # the device finds their real bound
+        Reduction(options.reduction, normalizer),
+        smoothing=options.label_smoothing,
+        softcap=options.softcap,
+    )
 
 
-class _Plan(TwoPassPlan):
-    def __init__(self, context: Context, specs: Specs, options: Options, outputs: Outputs) -> None:
-        (shard, target, _, normalizer), (self._group, processes, process) = specs, options[-3:]
-        assert shard is not None
-        assert target is not None
-        settings, device = Settings(*options[:-3])._replace(sharded=True), context.device
-        classes, rows = shard.shape[-1], count(target.shape)
-        self._context, self._processes, self._is_empty = context, processes, not classes * rows
-        self._reduced = settings.reduction != "none"
-
-        main = MainKernel(device, specs, outputs.gradients, settings, schedules.choose_rows)
-        program, self._checked = main.program, _checked_offset(shard)
-        # A shard's statistics are never reduced, and backward ignores the flag.
-        self._grid = main.grid(saves_totals=True, reduced=False)
-        threads = min(256, device.limits.max_threads_per_block)
-        blocks = min(rows // threads + 1, device.limits.multiprocessors, device.limits.max_grid[0])
-        fields = main.fields | {"saves_totals": True}
-        self._finish = device.launcher(program, "finish_rows", fields, PER_CALL, blocks, threads)
-
-        parts = blocks if rows > 16 * block_for(device, rows) else 1
-        rule = label_rule(target, classes, settings.ignore_index)
-        fields = label_fields(program, target, rule, "target") | {
-            "reduced": self._reduced,
-            "divide_by_weight": settings.reduction == "mean" and normalizer is None,
-            "zero_if_none_kept": normalizer is not None,
-            "process": process,
-            "processes": processes,
-            "parts": parts,
-            "smoothing": settings.label_smoothing,
-        }
-
-        def launcher(name: str, *shape: int) -> Launch:
-            return device.launcher(program, name, fields, _OFFER_FIELDS, *shape)
-
-        self._offer = [launcher("make_offer", parts, block_for(device, rows // 4))]
-        self._offer += [launcher("join_offer", 1, 32)] if parts > 1 else []
-        self._settle = launcher("settle_offers", 1, 32)
-
-        # The scratch holds the offers, the statistics, and the blocks' losses and counter.
-        values = 5 if settings.label_smoothing > 0 else 3
-        self._sizes = _OFFER_BYTES, rows * values * ITEMSIZE[outputs.result.dtype]
-        self._own_stats = process * self._sizes[1]
-        _, self._stats, self._sums, self.scratch_bytes = offsets_of(
-            (processes + parts) * _OFFER_BYTES, processes * self._sizes[1], 8 * (blocks + 1)
-        )
-
-    def _gather(self, state: Array, start: int, size: int) -> None:
-        if self._processes > 1 and size:
-            memory = state[start : start + self._processes * size]
-            self._context.backend.all_gather(memory, self._group)
-
-    def forward(self, call: Forward) -> None:
-        stream, saved, scratch = call.stream, call.saved, call.scratch
-        (x, target, _, normalizer), denominator, state = call.inputs, 1.0, call.state
-        if type(normalizer) is float:
-            normalizer, denominator = 0, normalizer
-        header = saved + _SHARD_BYTES
-        stats, checked = scratch + self._stats, saved + self._checked
-        values = target, checked, normalizer, denominator, scratch, stats, saved, header
-        for launch in self._offer:
-            launch(stream, *values, 0)
-        self._gather(state, scratch - saved, self._sizes[0])
-        self._settle(stream, *values, call.ticket and call.ticket.address)
-        given = x, checked, 0, header, 0, 0, call.assumed
-        self._grid.loss_only(stream, *given, stats + self._own_stats, 0, 0, 0, 0, saved)
-        self._gather(state, stats - saved, self._sizes[1])
-        losses, total = (scratch + self._sums, call.result) if self._reduced else (call.result, 0)
-        self._finish(stream, *given, losses, total, 0, 0, 0, saved)
-
-    def backward(self, call: Backward) -> None:
-        if call.gradients[0] and not self._is_empty:
-            checked, header = call.saved + self._checked, call.saved + _SHARD_BYTES
-            given = call.inputs[0], checked, 0, header, call.gradients[0], 0, nan
-            self._grid.backward(call.stream, *given, 0, 0, *call.upstream_fields, call.saved)
+def _describe(inputs: _Inputs, options: _Options) -> Outputs:
+    outputs = (loss := _loss(inputs, options)).describe()
+    own = {"totals": loss.totals(), "shard": structs(_FILE, "Shard", loss.accumulator)}
+    return outputs._replace(
+        gradients=(outputs.gradients[0], None, None, None),
+        saved={**outputs.saved, **own},
+        check=Check(options.check, is_collective=options.processes > 1),
+    )
 
 
-_VOCAB_PARALLEL = Op(
-    "vocab_parallel_cross_entropy",
-    inputs=("shard", "target", "weight", "normalizer"),
-    required=2,
-    numbers=("normalizer",),
-    check=lambda options: (*CROSS_ENTROPY.check(options[:-3]), *options[-3:]),
-    describe=_describe,
-    plan=_Plan,
-).registered()
+def _plan(plan: Plan, inputs: _Inputs, options: _Options) -> None:
+    loss, saved, limits, processes = (
+        _loss(inputs, options),
+        plan.saved,
+        plan.limits,
+        options.processes,
+    )
+    math, acc, values = loss.math(), loss.accumulator, stats_values(loss.head.statistics)
+    math = math._replace(
+        name="Sharded", file=_FILE, settings={**math.settings, "kStatsValues": values}
+    )
+    kernel = loss.kernel(plan, plan.gradients[:1], saved, math, choose_rows)
+    place = {"shard": saved["shard"].at, "process": options.process, "processes": processes}
+    if plan.is_backward:
+        return kernel.launch(plan.direction, reduced=False, **place)
+
+    def gather(array: Spec) -> None:
+        if processes > 1 and array.nbytes:
+            all_gather = plan.context.backend.all_gather
+            plan.do(lambda frame: all_gather(frame.bytes_of(array), options.group))
+
+    rows, program = kernel.positions, kernel.program
+    blocks, threads = grid_for(limits, rows, per_multiprocessor=1)
+    parts = blocks if rows > 16 * block_for(limits, rows) else 1
+    summaries = plan.temporary(structs(_FILE, "Summary", acc, processes + parts))
+    fields = loss.label_check.fields(plan, saved["header"], saved["labels"]) | place
+    fields["rule"] = loss.label_check.labels._replace(bound=loss.classes).rule
+    fields |= {"parts": parts, "smoothing": options.label_smoothing, "summaries": summaries.at}
+    plan.launch(program, "summarise", parts, block_for(limits, rows // 4), **fields)
+    if parts > 1:
+        plan.launch(program, "join_parts", 1, 32, **fields)
+    gather(summaries._replace(shape=(processes, summaries.shape[1])))
+    plan.launch(program, "join_processes", 1, 32, **fields)
+
+    stats = plan.temporary(dense((processes, rows, values), acc))
+    kernel.launch(Direction(), reduced=False, gathered=stats, **place)
+    gather(stats)
+    (result,), fields = plan.results, kernel.fields | place | {"gathered": stats.at, "assumed": 1.0}
+    fields["losses"] = result.at
+    if options.reduction != "none":
+        sums = plan.temporary(dense((blocks + 1,), "float64"))
+        fields |= {"reduced": True, "losses": sums.at, "total": result.at}
+    plan.launch(program, "finish_rows", blocks, threads, **fields)
+
+
+_VOCAB_PARALLEL = Op("vocab_parallel_cross_entropy", _Inputs, _Options, _describe, _plan)

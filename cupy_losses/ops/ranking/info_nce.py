@@ -5,9 +5,9 @@ from __future__ import annotations
 from ...engine import checks
 from ...engine.softmax import MAX_CLASSES
 from ...interop.dispatch import is_autocast, operation
-from ...interop.op import Array, Call, Op, Options, Outputs, Specs
-from ...interop.spec import NUMBER, count, dense
-from .info_nce_plan import InfoNcePlan, saved_offsets
+from ...interop.op import Array, Call, Op, Outputs
+from ...interop.spec import count, dense
+from .info_nce_plan import Inputs, Options, plan_info_nce, saved_buffers
 
 MAX_SCALE = 1e4  # leaves room in float16
 
@@ -33,15 +33,11 @@ def info_nce_loss(
     """
     if scale is None or checks.is_number(scale):
         scale = checks.number("scale", scale, 0, MAX_SCALE)
-    options = (checks.flag("symmetric", symmetric), is_autocast(query))
-    return _INFO_NCE, (query, keys, scale), options, False
+    return _INFO_NCE, (query, keys, scale), Options(symmetric, is_autocast(query)), False
 
 
-def _describe(specs: Specs, options: Options) -> Outputs:
-    query, keys, scale = specs
-    assert query is not None
-    assert keys is not None
-    assert scale is not None
+def _describe(inputs: Inputs, options: Options) -> Outputs:
+    query, keys, scale = inputs
     checks.require_float("query", query)
     checks.require_float("keys", keys)
     if (len(query.shape), len(keys.shape)) != (2, 2) or query.shape[1] != keys.shape[1]:
@@ -54,23 +50,13 @@ def _describe(specs: Specs, options: Options) -> Outputs:
             f"keys must have a row for each of the {query.shape[0]} queries, and at most "
             f"{MAX_CLASSES}, but has {keys.shape[0]}"
         )
-    if scale is not NUMBER:
+    if not scale.is_number:
         checks.require_float("scale", scale)
         if count(scale.shape) != 1:
             raise ValueError(f"scale must be one value, but has shape {scale.shape}")
-    return Outputs(
-        dense((), checks.accumulator(query, keys)),
-        saved_offsets(query, keys, options)[-1],
-        tuple(None if s is NUMBER else dense(s.shape, s.dtype) for s in (query, keys, scale)),
-    )
+    gradients = [None if spec.is_number else dense(spec.shape, spec.dtype) for spec in inputs]
+    result = dense((), checks.accumulator(query, keys))
+    return Outputs((result,), gradients, saved_buffers(inputs, options))
 
 
-_INFO_NCE = Op(
-    "info_nce_loss",
-    inputs=("query", "keys", "scale"),
-    required=3,
-    numbers=("scale",),
-    check=tuple,
-    describe=_describe,
-    plan=InfoNcePlan,
-).registered()
+_INFO_NCE = Op("info_nce_loss", Inputs, Options, _describe, plan_info_nce)

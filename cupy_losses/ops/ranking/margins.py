@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from math import inf
+from typing import NamedTuple
 
 from ...engine import checks
-from ...engine.formula import Formula, broadcast, check_options
-from ...engine.views import Dims, View, viewing_op
+from ...engine.formula import Formula, broadcast
+from ...engine.formula_op import Dims, Reducing, View, formula_op
 from ...interop.dispatch import is_autocast, operation
-from ...interop.op import Array, Call, Options
+from ...interop.op import Array, Call, Number
 from ...interop.spec import Spec
 
 MAX_NEGATIVES = 2**30
@@ -37,6 +38,17 @@ def _require_one_length(names: Sequence[str], specs: Sequence[Spec]) -> None:
 # Cosine similarity
 
 
+class _Vectors(NamedTuple):
+    x1: Spec
+    x2: Spec
+    eps: Number
+
+
+class _SimilarityOptions(NamedTuple):
+    dim: checks.Integer
+    widens: bool  # under autocast
+
+
 @operation
 def cosine_similarity(x1: Array, x2: Array, dim: int = 1, eps: float = 1e-8) -> Call:
     """The cosine of the angle between x1 and x2 along `dim`, after they are broadcast.
@@ -49,15 +61,11 @@ def cosine_similarity(x1: Array, x2: Array, dim: int = 1, eps: float = 1e-8) -> 
     >>> cl.cosine_similarity(np.array([[3.0, 4.0], [0.0, 0.0]]), np.array([1.0, 0.0])).round(4)
     array([0.6, 0. ])
     """
-    return (
-        _COSINE_SIMILARITY,
-        (x1, x2, checks.number("eps", eps, 0, inf)),
-        (dim, is_autocast(x1)),
-        False,
-    )
+    inputs = x1, x2, checks.number("eps", eps, 0, inf)
+    return _COSINE_SIMILARITY, inputs, _SimilarityOptions(dim, is_autocast(x1)), False
 
 
-def _view_similarity(specs: Sequence[Spec], options: Options) -> View:
+def _view_similarity(specs: _Vectors, options: _SimilarityOptions) -> View:
     (x1, x2, _), (dim, widens) = specs, options
     rank = max(len(broadcast({"x1": x1, "x2": x2})), 1)
     if not -rank <= dim < rank:
@@ -79,15 +87,17 @@ _SIMILARITY = Formula(
     header=_HEADER,
     promotes=True,
 )
-_COSINE_SIMILARITY = viewing_op(
-    "cosine_similarity",
-    _SIMILARITY,
-    lambda options: (checks.integer("dim", options[0]), options[1]),
-    _view_similarity,
-)
+_COSINE_SIMILARITY = formula_op("cosine_similarity", _Vectors, _SimilarityOptions, _view_similarity)
 
 
 # Margin ranking
+
+
+class _Pairs(NamedTuple):
+    input1: Spec
+    input2: Spec
+    target: Spec
+    margin: Number
 
 
 @operation
@@ -103,12 +113,12 @@ def margin_ranking_loss(
     array([1., 0.])
     """
     inputs = (input1, input2, target, checks.number("margin", margin))
-    return _MARGIN_RANKING, inputs, (reduction,), False
+    return _MARGIN_RANKING, inputs, Reducing(reduction), False
 
 
-def _view_margin(specs: Sequence[Spec], options: Options) -> View:
+def _view_margin(specs: _Pairs, options: Reducing) -> View:
     _require_one_rank(_MARGIN.inputs, specs)
-    return View(_MARGIN, options[0])
+    return View(_MARGIN, options.reduction)
 
 
 _MARGIN = Formula(
@@ -118,10 +128,25 @@ _MARGIN = Formula(
     header=_HEADER,
     promotes=True,
 )
-_MARGIN_RANKING = viewing_op("margin_ranking_loss", _MARGIN, check_options, _view_margin)
+_MARGIN_RANKING = formula_op("margin_ranking_loss", _Pairs, Reducing, _view_margin)
 
 
 # Triplet margin
+
+
+class _Triplets(NamedTuple):
+    anchor: Spec
+    positive: Spec
+    negative: Spec
+    margin: Number
+    eps: Number
+    p: Number
+
+
+class _TripletOptions(NamedTuple):
+    reduction: checks.ReductionName
+    p: float
+    swap: checks.Flag
 
 
 @operation
@@ -149,7 +174,7 @@ def triplet_margin_loss(
     """
     margin, p = checks.positive("margin", margin), checks.positive("p", p)
     inputs = (anchor, positive, negative, margin, checks.number("eps", eps), p)
-    return _TRIPLET_MARGIN, inputs, (reduction, p, checks.flag("swap", swap)), False
+    return _TRIPLET_MARGIN, inputs, _TripletOptions(reduction, p, swap), False
 
 
 def _triplet(p: float, swap: bool) -> Formula:
@@ -169,7 +194,7 @@ def _triplet(p: float, swap: bool) -> Formula:
     )
 
 
-def _view_triplet(specs: Sequence[Spec], options: Options) -> View:
+def _view_triplet(specs: _Triplets, options: _TripletOptions) -> View:
     reduction, p, swap = options
     formula = _triplet(p, swap)
     _require_one_rank(formula.inputs, specs)
@@ -179,12 +204,7 @@ def _view_triplet(specs: Sequence[Spec], options: Options) -> View:
     return View(formula, reduction)
 
 
-_TRIPLET_MARGIN = viewing_op(
-    "triplet_margin_loss",
-    _triplet(2.0, False),
-    lambda options: (*check_options(options), *options[1:]),
-    _view_triplet,
-)
+_TRIPLET_MARGIN = formula_op("triplet_margin_loss", _Triplets, _TripletOptions, _view_triplet)
 
 
 # Cosine embedding
@@ -205,10 +225,10 @@ def cosine_embedding_loss(
     array([0.4, 0.6])
     """
     inputs = (input1, input2, target, checks.number("margin", margin))
-    return _COSINE_EMBEDDING, inputs, (reduction,), False
+    return _COSINE_EMBEDDING, inputs, Reducing(reduction), False
 
 
-def _view_embedding(specs: Sequence[Spec], options: Options) -> View:
+def _view_embedding(specs: _Pairs, options: Reducing) -> View:
     input1, input2, target, _ = specs
     rank = len(target.shape) + 1
     named = {"input1": input1, "input2": input2, "target": target}
@@ -221,7 +241,7 @@ def _view_embedding(specs: Sequence[Spec], options: Options) -> View:
             f"{checks.listed(named)}"
         )
     _require_one_length(_EMBEDDING.inputs, specs)
-    return View(_EMBEDDING, options[0], [range(rank), range(rank), [*range(rank - 1), None]])
+    return View(_EMBEDDING, options.reduction, [range(rank), range(rank), [*range(rank - 1), None]])
 
 
 # Torch adds 1e-12 to both sums of squares. A zero vector stays zero, and so gets no gradient.
@@ -235,10 +255,17 @@ _EMBEDDING = Formula(
     promotes=True,
     labels=("target",),
 )
-_COSINE_EMBEDDING = viewing_op("cosine_embedding_loss", _EMBEDDING, check_options, _view_embedding)
+_COSINE_EMBEDDING = formula_op("cosine_embedding_loss", _Pairs, Reducing, _view_embedding)
 
 
 # Cosine hinge
+
+
+class _Candidates(NamedTuple):
+    query: Spec
+    positive: Spec
+    negative: Spec
+    margin: Number
 
 
 @operation
@@ -263,23 +290,23 @@ def cosine_hinge_loss(
     0.4
     """
     inputs = (query, positive, negative, checks.number("margin", margin))
-    return _COSINE_HINGE, inputs, (reduction,), False
+    return _COSINE_HINGE, inputs, Reducing(reduction), False
 
 
-def _view_hinge(specs: Sequence[Spec], options: Options) -> View:
+def _view_hinge(specs: _Candidates, options: Reducing) -> View:
     query, positive, negative, _ = specs
     _require_one_length(_HINGE.inputs, specs)
     rank = len(query.shape)
     if len(negative.shape) != rank + 1:
         _require_one_rank(_HINGE.inputs, specs)
-        return View(_HINGE, options[0])
+        return View(_HINGE, options.reduction)
     _require_one_rank(_HINGE.inputs, (query, positive))
     if not 1 <= negative.shape[-2] <= MAX_NEGATIVES:
         raise ValueError(
             f"negative must have 1 to {MAX_NEGATIVES} candidates, but has shape {negative.shape}"
         )
     dims = [*range(rank - 1), None, rank - 1]
-    return View(replace(_HINGE, hardest=True), options[0], [dims, dims])
+    return View(replace(_HINGE, hardest=True), options.reduction, [dims, dims])
 
 
 _HINGE = Formula(
@@ -293,4 +320,4 @@ _HINGE = Formula(
     header=_HEADER,
     promotes=True,
 )
-_COSINE_HINGE = viewing_op("cosine_hinge_loss", _HINGE, check_options, _view_hinge)
+_COSINE_HINGE = formula_op("cosine_hinge_loss", _Candidates, Reducing, _view_hinge)

@@ -5,24 +5,40 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ...engine import checks
-from ...interop.op import Check, Options, Outputs, Specs
-from ...interop.spec import ITEMSIZE, Spec, count, dense, offsets_of
+from ...interop.op import Check, Outputs
+from ...interop.spec import ITEMSIZE, Spec, count, dense
 
 CELLS = ("lstm", "gru", "tanh", "relu")  # `Cell` in cells.cuh
 KINDS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
-PARAMETERS = tuple(kind + end for end in ("", "_reverse") for kind in KINDS)
-# `offsets` come with the 2-D input of packed sequences: each step's first row, and then the rows.
-INPUTS = ("input", *PARAMETERS, "h_0", "c_0", "lengths", "offsets")
+
 
 MAX_FEATURES = 2**20
 MAX_ROWS = 2**30
 
 
-class Settings(NamedTuple):
+class Inputs(NamedTuple):
+    input: Spec
+    weight_ih: Spec
+    weight_hh: Spec
+    bias_ih: Spec | None
+    bias_hh: Spec | None
+    weight_ih_reverse: Spec | None
+    weight_hh_reverse: Spec | None
+    bias_ih_reverse: Spec | None
+    bias_hh_reverse: Spec | None
+    h_0: Spec | None
+    c_0: Spec | None
+    lengths: Spec | None
+    offsets: (
+        Spec | None
+    )  # with the 2-D input of packed sequences: each step's first row, and the rows
+
+
+class Options(NamedTuple):
     cell: str
     number: int  # of the layer in its stack
     batch_first: bool
-    check: str
+    check: checks.CheckMode
 
 
 class Layer(NamedTuple):
@@ -46,55 +62,45 @@ class Layer(NamedTuple):
     def slots(self) -> int:
         return 4 if self.gates > 1 else 1
 
-    def _in_packs(self, size: int) -> int:
-        pack = 8 if ITEMSIZE[self.dtype] == 2 else 4
-        return (size + pack - 1) // pack * pack
+    def _in_vectors(self, size: int) -> int:
+        width = 8 if ITEMSIZE[self.dtype] == 2 else 4
+        return (size + width - 1) // width * width
 
     @property
     def padded(self) -> int:
-        return self._in_packs(self.hidden)
+        return self._in_vectors(self.hidden)
 
     @property
     def padded_features(self) -> int:
-        return self._in_packs(self.features)
+        return self._in_vectors(self.features)
 
     @property
     def width(self) -> int:
         """The slots of a row."""
         return self.directions * self.slots * self.padded
 
-    def weight_bytes(self, dtype: str) -> tuple[int, int, int]:
-        """Of the staged input weights, recurrent weights and bias."""
-        recurrent = self.directions * self.gates * self.padded * self.padded
-        size, bias = ITEMSIZE[dtype], self.width * ITEMSIZE[self.accumulator]
-        return self.width * self.padded_features * size, recurrent * size, bias
+    def staged_weights(self, dtype: str) -> dict[str, Spec]:
+        """These and the next are named as in the kernels' `Args`."""
+        recurrent = self.directions, self.gates * self.padded, self.padded
+        return {
+            "input_weights": dense((self.width, self.padded_features), dtype),
+            "recurrent_weights": dense(recurrent, dtype),
+            "bias": dense((self.width,), self.accumulator),
+        }
+
+    def saved(self) -> dict[str, Spec]:
+        units = self.rows, self.directions * self.padded
+        return self.staged_weights(self.dtype) | {
+            "lengths": dense((self.batch,), "int32"),
+            "slots": dense((self.rows, self.width), self.accumulator),
+            "before": dense(units if self.gates > 1 else (0,), self.accumulator),
+            "matrix": dense(units, self.dtype),
+        }
 
 
-class Saved(NamedTuple):
-    """Offsets in the saved state: see the kernels' `Args`."""
-
-    input_weights: int
-    recurrent_weights: int
-    bias: int
-    lengths: int
-    slots: int
-    before: int
-    last_h: int
-    end: int
-
-
-def saved_of(layer: Layer) -> Saved:
-    units, wide = layer.rows * layer.directions * layer.padded, ITEMSIZE[layer.accumulator]
-    sizes = units * layer.slots * wide, units * wide if layer.gates > 1 else 0
-    last_h = units * ITEMSIZE[layer.dtype]
-    return Saved(*offsets_of(*layer.weight_bytes(layer.dtype), 4 * layer.batch, *sizes, last_h))
-
-
-def layer_of(specs: Specs, options: Options) -> Layer:
-    input, _, weight_hh, _, _, reverse, *_, lengths, offsets = specs
-    assert input is not None
-    assert weight_hh is not None
-    cell, _, batch_first, _ = Settings._make(options)
+def layer_of(inputs: Inputs, options: Options) -> Layer:
+    input, _, weight_hh, _, _, reverse, *_, lengths, offsets = inputs
+    cell, _, batch_first, _ = options
     if offsets and lengths:
         steps, batch = offsets.shape[0] - 1, lengths.shape[0]
     else:
@@ -114,15 +120,10 @@ def layer_of(specs: Specs, options: Options) -> Layer:
     )
 
 
-def check_options(options: Options) -> Options:
-    return (*options[:3], checks.one_of("check", options[3], checks.CHECKS))
-
-
-def describe(specs: Specs, options: Options) -> Outputs:
+def describe(specs: Inputs, options: Options) -> Outputs:
     input, *parameters, h_0, c_0, lengths, _ = specs
-    assert input is not None
     checks.require_float("input", input)
-    layer, (_, number, _, check) = layer_of(specs, options), Settings._make(options)
+    layer, (_, number, _, check) = layer_of(specs, options), options
     if not (1 <= layer.features <= MAX_FEATURES and 1 <= layer.hidden <= MAX_FEATURES):
         raise ValueError(
             f"input's features and weight_hh_l{number}'s units must each number 1 to "
@@ -149,11 +150,11 @@ def describe(specs: Specs, options: Options) -> Outputs:
     require("hx", h_0, *state.shape)
     require("hx", c_0, *state.shape)
     checks.require_lengths(lengths, (layer.batch,))
+    output = dense((*input.shape[:-1], layer.directions * layer.hidden), input.dtype)
     return Outputs(
-        dense((*input.shape[:-1], layer.directions * layer.hidden), input.dtype),
-        saved_of(layer).end,
+        (output, state, state) if layer.cell == "lstm" else (output, state),
         (*(spec and dense(spec.shape, spec.dtype) for spec in specs[:-2]), None, None),
-        more=(state, state) if layer.cell == "lstm" else (state,),
+        layer.saved(),
         # The later layers have the same lengths.
         check=Check(check) if lengths and not layer.is_packed and number == 0 else None,
     )

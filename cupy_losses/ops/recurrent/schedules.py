@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
-from ...engine.schedules import ceil_div, resident_blocks, shared_room
-from ...interop.arrays.blas import Blas, Product, matrix, transposed
-from ...interop.context import Context
-from ...interop.spec import ITEMSIZE, Spec, offsets_of
-from ...kernels_cu.runtime.arguments import Value
-from ...kernels_cu.runtime.device import Kernel, Stream
+from ...engine.schedules.layout import ceil_div, grid_for, resident_blocks, shared_room
+from ...interop.arrays.blas import multiply, transposed
+from ...interop.plan import Frame, Plan
+from ...interop.spec import ITEMSIZE, Spec, dense
+from ...kernels_cu.runtime.arguments import Slot, Value
 from ...kernels_cu.runtime.limits import DeviceLimits
-from ...kernels_cu.runtime.sources import Program
+from ...kernels_cu.runtime.sources import Program, program_of
 from .layer import CELLS, Layer
 
 _THREADS, _REGISTERS = 512, 128
@@ -25,19 +23,7 @@ _CLUSTERS = {1: 3, 2: 1, 4: 1, 8: 0}
 # cores take less time.
 _MOST_PERSISTENT_WORK = 1_500_000
 
-_ARRAYS = (
-    *("weights", "bias", "lengths", "offsets", "slots", "before", "matrix"),
-    *("output", "first_h", "first_c", "last_h", "last_c"),
-    *("output_stride", "last_h_stride", "last_c_stride"),
-)
-_PER_CALL = (*_ARRAYS, "turn", "offered", "received", "states")
-
-
-class Walk(NamedTuple):
-    """Forward's or backward's."""
-
-    run: Callable[..., None]  # takes the stream, a Blas, the scratch, then the fields of _ARRAYS
-    scratch_bytes: int = 0
+Fields = dict[str, Value | Spec]  # of `Args` in recurrent.cuh
 
 
 class Cut(NamedTuple):
@@ -92,33 +78,28 @@ def residence(gates: int, padded: int, size: int, limits: DeviceLimits) -> Resid
     return found
 
 
-def _settings(layer: Layer, **more: int) -> tuple[tuple[str, str | int], ...]:
-    types = {"Real": layer.dtype, "Acc": layer.accumulator}
-    return (*types.items(), ("kCell", CELLS.index(layer.cell)), *more.items())
+def _program(file: str, layer: Layer, **settings: int) -> Program:
+    cell = CELLS.index(layer.cell)
+    return program_of(file, Real=layer.dtype, Acc=layer.accumulator, kCell=cell, **settings)
 
 
-def choose(context: Context, layer: Layer, fixed: dict[str, Value]) -> list[Walk]:
-    """Forward's and backward's. `fixed` are the fields of `Args` before `tile`."""
-    limits, size = context.device.limits, ITEMSIZE[layer.accumulator]
+def walk_through_time(plan: Plan, layer: Layer, fields: Fields) -> None:
+    limits, name = plan.limits, "backward" if plan.is_backward else "forward"
     work = layer.directions * layer.batch * layer.gates * layer.padded**2
-    found = residence(layer.gates, layer.padded, size, limits)
+    found = residence(layer.gates, layer.padded, ITEMSIZE[layer.accumulator], limits)
     if found and work <= _MOST_PERSISTENT_WORK * limits.multiprocessors:
-        return _persistent(context, layer, fixed, found)
-    program = Program("ops/recurrent_steps.cu", _settings(layer, kPadded=0))
-    names = ("forward", "backward")
-    return [
-        _by_steps(context, layer, fixed, context.device.kernel(program, name)) for name in names
-    ]
+        _persistent(plan, name, layer, fields, found)
+    else:
+        _by_steps(plan, name, layer, fields)
 
 
-def _persistent(
-    context: Context, layer: Layer, fixed: dict[str, Value], found: Residence
-) -> list[Walk]:
-    device, limits = context.device, context.device.limits
+def _persistent(plan: Plan, name: str, layer: Layer, fields: Fields, found: Residence) -> None:
+    device, limits = plan.device, plan.limits
     cluster, units, threads, in_registers, cuts, fixed_bytes, sequence_bytes = found
     resident = resident_blocks(limits, threads, _REGISTERS)
     resident = min(resident, shared_room(limits, 1, 0) // (fixed_bytes + sequence_bytes))
-    settings = _settings(
+    program = _program(
+        "ops/recurrent_persistent.cu",
         layer,
         kPadded=layer.padded,
         kThreads=threads,
@@ -128,61 +109,46 @@ def _persistent(
         kForwardSlices=cuts[0].slices,
         kBackwardSlices=cuts[1].slices,
         kInRegisters=in_registers,
-    )
-    program = Program("ops/recurrent_persistent.cu", settings, cluster)
+    )._replace(cluster=cluster)
     room = shared_room(limits, resident, 0) - fixed_bytes
     most = max(min(threads // units, room // sequence_bytes), 1)
 
-    def walk(name: str) -> Walk:
-        kernel = device.kernel(program, name)
-        # The fewest sequences in a tile that take no more waves than the most would.
-        at_once = device.clusters_at_once(
-            kernel, threads, fixed_bytes + most * sequence_bytes, resident
-        )
-        waves = max(ceil_div(layer.directions * ceil_div(layer.batch, most), at_once), 1)
-        tile = max(ceil_div(layer.batch, max(waves * at_once // layer.directions, 1)), 1)
-        tiles = max(layer.directions * ceil_div(layer.batch, tile), 1)
-        launch = kernel.launcher(
-            kernel.arguments.bind({**fixed, "tile": tile}, _PER_CALL),
-            min(tiles, limits.max_grid[0] // cluster) * cluster,
-            threads,
-            fixed_bytes + tile * sequence_bytes,
-        )
-        return Walk(lambda stream, _blas, _scratch, *arrays: launch(stream, *arrays, 0, 0, 0, 0))
-
-    return [walk("forward"), walk("backward")]
-
-
-def _by_steps(context: Context, layer: Layer, fixed: dict[str, Value], kernel: Kernel) -> Walk:
-    limits, directions, batch = context.device.limits, layer.directions, layer.batch
-    threads, units = min(256, limits.max_threads_per_block), directions * batch * layer.padded
-    launch = kernel.launcher(
-        kernel.arguments.bind({**fixed, "tile": 0}, _PER_CALL),
-        min(max(ceil_div(units, threads), 1), limits.max_grid[0]),
-        threads,
+    # The fewest sequences in a tile that take no more waves than the most would.
+    kernel, most_bytes = device.kernel(program, name), fixed_bytes + most * sequence_bytes
+    at_once = device.clusters_at_once(kernel, threads, most_bytes, resident)
+    waves = max(ceil_div(layer.directions * ceil_div(layer.batch, most), at_once), 1)
+    tile = max(ceil_div(layer.batch, max(waves * at_once // layer.directions, 1)), 1)
+    tiles = max(layer.directions * ceil_div(layer.batch, tile), 1)
+    blocks = min(tiles, limits.max_grid[0] // cluster) * cluster
+    plan.launch(
+        program, name, blocks, threads, fixed_bytes + tile * sequence_bytes, tile=tile, **fields
     )
 
-    def stack(rows: int, columns: int, dtype: str) -> Spec:
-        return matrix(rows, columns, dtype, stack=(directions, rows * columns))
 
-    weights = stack(layer.gates * layer.padded, layer.padded, layer.dtype)
-    weights = transposed(weights) if kernel.name == "forward" else weights
-    _, offers, receives = weights.shape
-    multiply = Product(
-        stack(batch, receives, layer.accumulator), stack(batch, offers, layer.dtype), weights
+def _by_steps(plan: Plan, name: str, layer: Layer, fields: Fields) -> None:
+    directions, batch, gated = layer.directions, layer.batch, layer.gates * layer.padded
+    offers, receives = (gated, layer.padded) if plan.is_backward else (layer.padded, gated)
+    offered = plan.temporary(dense((directions, batch, offers), layer.dtype))
+    received = plan.temporary(dense((directions, batch, receives), layer.accumulator))
+    states = plan.temporary(dense((directions, batch, layer.padded, 2), layer.accumulator))
+    launch = plan.bind(
+        _program("ops/recurrent_steps.cu", layer, kPadded=0),
+        name,
+        *grid_for(plan.limits, directions * batch * layer.padded),
+        turn=Slot(-1),
+        offered=offered,
+        received=received,
+        states=states,
+        **fields,
     )
-    wide = ITEMSIZE[layer.accumulator]
-    *places, end = offsets_of(
-        directions * batch * offers * ITEMSIZE[layer.dtype],
-        directions * batch * receives * wide,
-        2 * units * wide,
-    )
+    between, weights = plan.nested(), plan.saved["recurrent_weights"]
+    weights = weights if plan.is_backward else transposed(weights)
+    multiply(between, received, offered, weights, setting="rnn")
 
-    def run(stream: Stream, blas: Blas, scratch: int, *arrays: int) -> None:
-        offered, received, states = (scratch + place for place in places)
+    def run(frame: Frame) -> None:
         for turn in range(layer.steps + 1):
             if turn:
-                multiply(blas, received, offered, arrays[0])
-            launch(stream, *arrays, turn, offered, received, states)
+                between.run(frame)
+            launch((*frame.values, turn))
 
-    return Walk(run, end)
+    plan.do(run)

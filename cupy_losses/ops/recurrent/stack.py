@@ -9,10 +9,10 @@ from ...engine import checks
 from ...interop.arrays.compose import concatenate, dropout_mask
 from ...interop.dispatch import backend_of, operation
 from ...interop.dynamo import untraced
-from ...interop.op import Array, Call, Op, Options
+from ...interop.op import Array, Call, Op
 from ...interop.transforms import vjp
-from .layer import INPUTS, KINDS, check_options, describe
-from .plan import RecurrentPlan
+from .layer import KINDS, Inputs, Options, describe
+from .plan import plan_layer
 
 MAX_LAYERS = 256
 
@@ -20,7 +20,7 @@ _NAMES = [
     [f"{kind}_l{number}{end}" for end in ("", "_reverse") for kind in KINDS]
     for number in range(MAX_LAYERS)
 ]
-_LAYER = Op("recurrent", INPUTS, 3, (), check_options, describe, RecurrentPlan, INPUTS).registered()
+_LAYER = Op("recurrent", Inputs, Options, describe, plan_layer, autocasts=Inputs._fields)
 
 
 @operation
@@ -29,7 +29,7 @@ def _layer(*inputs: Array, options: Options) -> Call:
 
 
 def _names_by_layer(params: object) -> list[list[str]]:
-    """Each layer's names in the order of `PARAMETERS`, whether or not it has them all."""
+    """Each layer's names in the order of `Inputs`, whether or not it has them all."""
     if not isinstance(params, dict | Mapping):
         raise TypeError(
             f"params must map torch's names, such as 'weight_ih_l0', to arrays, but is a "
@@ -145,7 +145,7 @@ class Stack:
                 x = x * mask
             states = (*self._of_layer(number, self._states), None)[:2]
             inputs = (x, *[self._params.get(name) for name in names], *states, *self._lengths)
-            options = (self._cell, number, self._batch_first, self._check)
+            options = Options(self._cell, number, self._batch_first, self._check)
             if tape is None:
                 x, *final = _layer(*inputs, options=options)
             else:

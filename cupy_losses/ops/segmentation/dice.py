@@ -8,14 +8,12 @@ from ...engine import checks
 from ...engine.groups import group_of
 from ...engine.positions import MAX_AXES
 from ...interop.dispatch import operation
-from ...interop.op import Array, Call, Check, Op, Options, Outputs, Specs
+from ...interop.op import Array, Call, Check, Op, Outputs, Policy
 from ...interop.spec import dense, memory_order
-from .dice_plan import DicePlan, DiceSettings, saved_offsets, target_of
+from .dice_plan import ACTIVATIONS, Inputs, Options, plan_dice, saved_buffers, target_of
 
 MAX_CLASSES = 2**20
 MAX_IMAGES = 2**30
-_LARGEST_OPTION = 1e30
-_ACTIVATIONS = ("softmax", "sigmoid")
 
 
 @operation
@@ -71,15 +69,8 @@ def dice_loss(
     """
     flags = include_background, batch, squared_pred, jaccard, skip_empty
     numbers = smooth_nr, smooth_dr, alpha, beta, 1.0, 0.0, 0.0
-    options = (
-        activation,
-        reduction,
-        check,
-        ignore_index,
-        *flags,
-        *numbers,
-        *group_of(process_group),
-    )
+    group = group_of(process_group)
+    options = Options(activation, reduction, check, ignore_index, *flags, *numbers, *group)
     return _DICE, (input, target, weight), options, False
 
 
@@ -119,48 +110,22 @@ def dice_cross_entropy(
     1.2265
     """
     checks.one_of("reduction", reduction, checks.REDUCTIONS[:2])
-    checks.one_of("activation", activation, _ACTIVATIONS)  # cross-entropy needs logits
+    checks.one_of("activation", activation, ACTIVATIONS)  # cross-entropy needs logits
     flags = include_background, batch, squared_pred, jaccard, skip_empty
     numbers = smooth_nr, smooth_dr, alpha, beta, lambda_dice, lambda_ce, label_smoothing
-    options = (
-        activation,
-        reduction,
-        check,
-        ignore_index,
-        *flags,
-        *numbers,
-        *group_of(process_group),
-    )
+    group = group_of(process_group)
+    options = Options(activation, reduction, check, ignore_index, *flags, *numbers, *group)
     return _DICE, (input, target, weight), options, False
 
 
-def _check_options(options: Options) -> Options:
-    given, names = DiceSettings._make(options), DiceSettings._fields
-    if given.group is not None and not given.batch:
+def _describe(inputs: Inputs, options: Options) -> Outputs:
+    input, target, weight = inputs
+    if options.group is not None and not options.batch:
         raise ValueError("process_group needs batch=True: without it each image stands alone")
-    smoothing = checks.number("label_smoothing", given.label_smoothing, 0, 1)
-    if smoothing and given.activation != "softmax":
+    if options.label_smoothing and options.activation != "softmax":
         raise ValueError(
-            f"label_smoothing needs the softmax, but activation is {given.activation!r}"
+            f"label_smoothing needs the softmax, but activation is {options.activation!r}"
         )
-    return (
-        None
-        if given.activation is None
-        else checks.one_of("activation", given.activation, _ACTIVATIONS),
-        checks.one_of("reduction", given.reduction, checks.REDUCTIONS),
-        checks.one_of("check", given.check, checks.CHECKS),
-        checks.integer("ignore_index", given.ignore_index),
-        *[checks.flag(names[i], options[i]) for i in range(4, 9)],
-        *[checks.number(names[i], options[i], 0, _LARGEST_OPTION) for i in range(9, 15)],
-        smoothing,
-        *options[16:],
-    )
-
-
-def _describe(specs: Specs, options: Options) -> Outputs:
-    (input, target, weight), settings = specs, DiceSettings._make(options)
-    assert input is not None
-    assert target is not None
     checks.require_float("input", input)
     shape = input.shape
     if not 3 <= len(shape) <= MAX_AXES or not 1 <= shape[1] <= MAX_CLASSES or shape[0] > MAX_IMAGES:
@@ -169,7 +134,7 @@ def _describe(specs: Specs, options: Options) -> Outputs:
             f"{MAX_CLASSES} classes and at most {MAX_IMAGES} images, but has {shape}"
         )
     images, classes, *pixels = shape
-    if classes == 1 and settings.activation == "softmax":
+    if classes == 1 and options.activation == "softmax":
         raise ValueError("input has one class, whose softmax is always 1: use activation='sigmoid'")
     viewed, is_dense = target_of(input, target)
     if viewed.shape != (shape if is_dense else (images, *pixels)):
@@ -177,25 +142,27 @@ def _describe(specs: Specs, options: Options) -> Outputs:
             f"target must hold labels of shape {(images, *pixels)} or {(images, 1, *pixels)}, or "
             f"have input's shape {shape}, but has {target.shape}"
         )
-    if is_dense and settings.activation == "softmax" and settings.ignore_index >= 0:
+    if is_dense and options.activation == "softmax" and options.ignore_index >= 0:
         raise ValueError(
             "ignore_index needs a map of labels, but target has a value for each class"
         )
-    scored = classes - settings.first_class(classes)
+    scored = classes - options.first_class(classes)
     if weight is not None:
         checks.require_float("weight", weight)
-        if weight.shape != (classes,) and (settings.lambda_ce or weight.shape != (scored,)):
+        if weight.shape != (classes,) and (options.lambda_ce or weight.shape != (scored,)):
             raise ValueError(f"weight must have shape {(classes,)}, but has {weight.shape}")
 
     dtype, order = checks.accumulator(input), [dim for dim in memory_order(input) if dim]
-    unreduced = (*([] if settings.batch else [images]), scored, *[1] * len(pixels))
+    unreduced = (*([] if options.batch else [images]), scored, *[1] * len(pixels))
+    gradients = dense(shape, input.dtype, [0, *order]), None, None
     return Outputs(
-        dense(unreduced if settings.reduction == "none" else (), dtype),
-        saved_offsets(input, target, settings)[-1],
-        (dense(shape, input.dtype, [0, *order]), None, None),
-        check=Check(settings.check, settings.replicas > 1),
+        (dense(unreduced if options.reduction == "none" else (), dtype),),
+        gradients,
+        saved_buffers(inputs, options),
+        () if options.reduction == "none" else gradients,
+        Check(options.check, is_collective=options.replicas > 1),
+        guess_key=classes,
     )
 
 
-_DICE = Op("dice_loss", ("input", "target", "weight"), 2, (), _check_options, _describe, DicePlan)
-_DICE.registered()
+_DICE = Op("dice_loss", Inputs, Options, _describe, plan_dice, Policy.GUESS)

@@ -2,45 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable
-from functools import cache, partial
-from math import inf, isnan, nan
-from typing import NamedTuple
+from math import inf, nan
+from typing import Annotated, NamedTuple
 
 from ...engine import checks, schedules
-from ...engine import softmax as entropy
-from ...engine.grid import block_for
-from ...engine.labels import LabelCheck, checked_bytes, label_rule, share_rule
-from ...engine.schedules import ceil_div
-from ...engine.sums import Sum
-from ...interop.context import Context
-from ...interop.op import Array, Backward, Forward, Options, Outputs, Specs
-from ...interop.spec import ITEMSIZE, Spec, count, dense, offsets_of
-from ...kernels_cu.runtime.device import Launch
-from ...kernels_cu.runtime.sources import Program
+from ...engine.labels import LabelCheck, Labels, Reduction, header, shares
+from ...engine.loss_kernel import LossKernel, direction_fields
+from ...engine.schedules.layout import block_for, ceil_div
+from ...engine.softmax import SoftmaxLoss, cross_entropy_head
+from ...engine.structs import structs
+from ...engine.sums import sum_to
+from ...interop.plan import Direction, Plan
+from ...interop.spec import ITEMSIZE, Spec, count, dense, viewed
+from ...kernels_cu.runtime.arguments import Value
 from .label_maps import label_map
 
+ACTIVATIONS = ("softmax", "sigmoid")
 _WAVES = 2  # of forward's blocks, each of which ends by handing in a sum for each class
-_TOTALS = ("sums", "weight", "result", "upstream", "upstream_stride", "header", "slopes")
 
 
-class DiceSettings(NamedTuple):
-    activation: str | None
-    reduction: str
-    check: str
-    ignore_index: int
-    include_background: bool
-    batch: bool
-    squared_pred: bool
-    jaccard: bool
-    skip_empty: bool
-    smooth_nr: float
-    smooth_dr: float
-    alpha: float
-    beta: float
-    lambda_dice: float
-    lambda_ce: float
-    label_smoothing: float
+class Inputs(NamedTuple):
+    input: Spec
+    target: Spec
+    weight: Spec | None
+
+
+class Options(NamedTuple):
+    activation: Annotated[str | None, checks.none_or(checks.among(ACTIVATIONS))]
+    reduction: checks.ReductionName
+    check: checks.CheckMode
+    ignore_index: checks.Integer
+    include_background: checks.Flag
+    batch: checks.Flag
+    squared_pred: checks.Flag
+    jaccard: checks.Flag
+    skip_empty: checks.Flag
+    smooth_nr: checks.Factor
+    smooth_dr: checks.Factor
+    alpha: checks.Factor
+    beta: checks.Factor
+    lambda_dice: checks.Factor
+    lambda_ce: checks.Factor
+    label_smoothing: checks.Share
     group: str | None
     replicas: int
     rank: int
@@ -52,164 +55,155 @@ class DiceSettings(NamedTuple):
 def target_of(input: Spec, target: Spec) -> tuple[Spec, bool]:
     """The target as the kernels read it, and whether it has a value for each class."""
     if input.shape[1] == 1 and len(target.shape) == len(input.shape) - 1:  # a mask
-        shape, strides = (target.shape[0], 1, *target.shape[1:]), target.strides
-        target = target._replace(shape=shape, strides=(strides[0], 0, *strides[1:]))
+        target = viewed(target, [0, None, *range(1, len(target.shape))])
     if target.shape == input.shape:
         checks.require_dtype("target", target, ITEMSIZE, "floats, integers or booleans")
         return target, True
     return label_map(input, target), False
 
 
-def saved_offsets(input: Spec, target: Spec, settings: DiceSettings) -> list[int]:
-    """Of the check's header, of dice_totals.cuh's rows of sums and slopes, and of any labels."""
-    target, is_dense = target_of(input, target)
-    checked = 0 if is_dense else checked_bytes(target, input.shape[1])
-    groups = 1 if settings.batch else input.shape[0]
-    slopes = groups * (input.shape[1] + 1) * 2 * ITEMSIZE[checks.accumulator(input)]
-    return offsets_of(32, groups * (3 * input.shape[1] + 3) * 8, slopes, checked)
+def _cross_entropy(inputs: Inputs, options: Options) -> SoftmaxLoss:
+    input, (target, is_dense) = inputs.input, target_of(inputs.input, inputs.target)
+    return SoftmaxLoss(
+        input,
+        1,
+        cross_entropy_head(options.label_smoothing, is_soft=is_dense),
+        None if is_dense else Labels(target, input.shape[1], options.ignore_index),
+        target=target if is_dense else None,
+        weight=inputs.weight,
+        smoothing=options.label_smoothing,
+    )
 
 
-class _Main(NamedTuple):
-    """The kernel that reads the logits, for the sums or for the gradient."""
+def saved_buffers(inputs: Inputs, options: Options) -> dict[str, Spec]:
+    """The sums and the derivatives are as in dice_totals.cuh."""
+    loss, groups = _cross_entropy(inputs, options), 1 if options.batch else inputs.input.shape[0]
+    acc, classes = loss.accumulator, loss.classes
+    return {
+        "header": header(acc),
+        "sums": dense((groups, 1, 3 * classes + 3), "float64"),
+        "derivatives": structs("ops/dice_totals.cuh", "BySums", acc, groups * (classes + 1)),
+        **({"labels": loss.labels.checked} if loss.labels else {}),
+    }
 
-    launch: Launch
-    verify: Launch  # with fewer blocks, which after a right guess exit sooner
-    program: Program
-    warps: int  # that work on a group
 
-
-class DicePlan:
-    only_launches = False
-
-    def __init__(self, context: Context, specs: Specs, options: Options, outputs: Outputs) -> None:
-        (input, given, weight), settings = specs, DiceSettings._make(options)
-        assert input is not None
-        assert given is not None
-        device, limits, acc = context.device, context.device.limits, checks.accumulator(input)
-        target, is_dense = target_of(input, given)
-        (images, classes), is_softmax = input.shape[:2], settings.activation == "softmax"
-        groups, width = 1 if settings.batch else images, 3 * classes + 3
-        self._context, self._group = context, settings.group
-        self.one_pass: Collection[int] = () if settings.reduction == "none" else (0,)
-        self.guess_key: Hashable = (classes, input.dtype, options)
-        _, self._sums, self._saved_slopes, end, _ = saved_offsets(input, given, settings)
-        self._checked = 0 if is_dense else end
-        self._sums_end = self._sums + 8 * groups * width
-
-        with_entropy = settings.lambda_ce > 0
-        plain = entropy.Settings(settings.ignore_index, "sum", settings.label_smoothing)
-        rule = label_rule(target, classes, settings.ignore_index)
-        if is_dense:  # under the softmax, one class of a pixel cannot be left out
-            rule = share_rule(target, None if is_softmax else settings.ignore_index)
-        ignored = float(settings.ignore_index) if rule[1] else nan
-        variant = entropy.variant_of((input, target, weight, None), classes, is_dense, plain)
-        variant |= {"Label": target.dtype, "kSquared": settings.squared_pred}
-        variant |= {"kSoftmax": is_softmax, "kSigmoid": settings.activation == "sigmoid"}
-        variant |= {"kWithEntropy": with_entropy, "kUnreduced": settings.reduction == "none"}
-        probabilities = target if is_dense else None
-        layout = entropy.layout_of(input, probabilities, 1, outputs.gradients, by_images=True)
-        positions = layout.positions // max(groups, 1)
-        # Without that term its weights are never used, and may lack the background's.
-        fields = entropy.fields_of(classes, weight if with_entropy else None, plain)
-
-        def main(is_forward: bool) -> _Main:
-            own = layout._replace(stats_values=7, per_class=3 * is_forward)
-            schedule = schedules.choose(own, limits, has_rows=False)
-            code = '#include "math/dice.cuh"'
-            program = entropy.program_of(variant | {"kForward": is_forward}, schedule, code)
-            kernel = device.kernel(program, f"cross_entropy{schedule.entry_suffix}")
-            most = limits.multiprocessors * schedule.resident * (_WAVES if is_forward else 32)
-            steps = ceil_div(positions, schedule.positions_per_step)
-            blocks = max(min(steps, ceil_div(most, max(groups, 1))), 1)
-            extra = {"extra": [groups, positions, blocks, ignored]}
-            packer = kernel.arguments.bind(
-                fields | entropy.fields_of_layout(own, schedule) | extra, entropy.PER_CALL
-            )
-            grid = min(max(groups * blocks, 1), limits.max_grid[0])
-            whole, one_wave = (
-                kernel.launcher(packer, min(grid, most), schedule.threads, schedule.shared)
-                for most in (grid, limits.multiprocessors * schedule.resident)
-            )
-            return _Main(whole, one_wave, program, blocks * schedule.threads // 32)
-
-        self._tally, _, program, warps = main(True)
-        self._differentiate = cache(partial(main, False))
-        rows = dense((groups, warps, width), acc)
-        self._add_rows = Sum(context, rows, dense((groups, 1, width), "float64"))
-        self._new_rows = context.allocator(rows)
-        self._check = LabelCheck(
-            device,
-            program,
-            target,
-            rule,
-            weight.strides[0] if weight else 0,
-            reduced=True,
-            divide_by_weight=not (is_dense and is_softmax),
-            in_memory_order=is_dense,
+class _Dice:
+    def __init__(self, plan: Plan, inputs: Inputs, options: Options) -> None:
+        self._plan, self._options, self._loss = plan, options, _cross_entropy(inputs, options)
+        self._groups, is_softmax = plan.saved["sums"].shape[0], options.activation == "softmax"
+        loss, target = self._loss, self._loss.target
+        # Under the softmax, one class of a pixel cannot be left out.
+        ignored = None if is_softmax else options.ignore_index
+        self.check = LabelCheck(
+            shares(target, ignored) if target else loss.label_check.labels,
+            loss.accumulator,
+            Reduction("mean"),
+            loss.weight if options.lambda_ce and is_softmax and not target else None,
+            count(loss.positions) if target and is_softmax else None,
         )
-        self._weighs_labels = with_entropy and is_softmax and not is_dense
-        self._denominator = float(layout.positions)
-        self.scratch_bytes = self._check.scratch_bytes
 
-        first, is_mean = settings.first_class(classes), settings.reduction == "mean"
-        terms = groups * (classes - first) if is_mean else 1
-        fixed = {
-            "groups": groups,
-            "classes": classes,
-            "first_class": first,
-            "first_weight": classes - weight.shape[0] if weight else 0,
-            "weight_stride": weight.strides[0] if weight else 0,
-            "reduced": settings.reduction != "none",
-            "skip_empty": settings.skip_empty,
-            "alpha": settings.alpha * (1 + settings.jaccard),
-            "beta": settings.beta * (1 + settings.jaccard),
-            "smooth_nr": settings.smooth_nr,
-            "smooth_dr": settings.smooth_dr,
-            "dice_share": settings.lambda_dice / terms if terms else inf,
-            "entropy_share": settings.lambda_ce,
-            "per_label": is_mean * (1 if is_softmax or is_dense else classes),
-            "replicas": settings.replicas,
+    def kernel(self, is_forward: bool) -> tuple[LossKernel, int]:
+        """The one that reads the logits, for the sums or the gradient, and a group's blocks."""
+        plan, options, math = self._plan, self._options, self._loss.math()
+        settings = {
+            "kForward": is_forward,
+            "kSoftmax": options.activation == "softmax",
+            "kSigmoid": options.activation == "sigmoid",
+            "kSquared": options.squared_pred,
+            "kWithEntropy": options.lambda_ce > 0,
+            "kUnreduced": options.reduction == "none",
         }
-        threads = block_for(device, groups * classes)
-        blocks = min(groups * classes // threads + 1, limits.max_grid[0])
-        self._result = device.launcher(program, "dice_result", fixed, _TOTALS, 1, threads)
-        self._slopes = device.launcher(program, "dice_slopes", fixed, _TOTALS, blocks, threads)
-        self._new_slopes = context.allocator(dense((end - self._saved_slopes,), "uint8"))
-        self._is_empty = not count(input.shape)
+        math = math._replace(
+            name="Dice", file="ops/dice.cuh", settings={**math.settings, **settings}
+        )
+        math = math._replace(
+            stats_values=7, per_column=3 * is_forward, is_costly=False, rereads=True
+        )
+        gradients = [plan.gradients.input]
+        kernel = self._loss.kernel(
+            plan, gradients, plan.saved, math, schedules.for_column_sums, outermost=1
+        )
+        positions = kernel.positions // max(self._groups, 1)
+        steps = ceil_div(positions, kernel.schedule.positions_per_step)
+        most = ceil_div(kernel.wave * (_WAVES if is_forward else 32), max(self._groups, 1))
+        kernel.fields |= {
+            "groups": self._groups,
+            "group_positions": positions,
+            "group_blocks": (blocks := max(min(steps, most), 1)),
+            "ignored": options.ignore_index if self.check.labels.can_ignore else nan,
+        }
+        if (
+            not options.lambda_ce
+        ):  # then these weights are never used, and may lack the background's
+            kernel.fields["weight_stride"] = 0
+        kernel.blocks = min(max(self._groups * blocks, 1), plan.limits.max_grid[0])
+        return kernel, blocks
 
-    def forward(self, call: Forward) -> list[Array]:
-        stream, saved = call.stream, call.saved
-        (x, target, weight), sums, made = call.inputs, saved + self._sums, [self._new_rows()]
-        rows, weighs = self._context.backend.address(made[0]), weight if self._weighs_labels else 0
-        checked = self._checked and saved + self._checked
-        self._check.start(call, target, saved, checked, weighs, denominator=self._denominator)
-        inputs = x, checked or target, weight
-        self._tally(stream, *inputs, saved, 0, 0, 1.0, 0, 0, 0, 0, 0, rows)
-        made += self._add_rows(stream, rows, sums)
-        if self._group is not None:
-            self._context.backend.all_reduce(call.state[self._sums : self._sums_end], self._group)
-        slopes = saved + self._saved_slopes
-        self._result(stream, sums, weight, call.result, 0, 0, saved, slopes)
-        if to := call.gradients[0]:
-            self._differentiate().launch(
-                stream, *inputs, saved, to, 0, call.assumed, 0, 0, 0, 0, 0, slopes
-            )
-        return made
+    def from_sums(self, kernel: LossKernel, name: str, **fields: Value | Spec) -> None:
+        """Launches a kernel of dice_totals.cuh."""
+        plan, options, (weight, classes) = (
+            self._plan,
+            self._options,
+            (self._loss.weight, self._loss.classes),
+        )
+        first, is_mean = options.first_class(classes), options.reduction == "mean"
+        terms = self._groups * (classes - first) if is_mean else 1
+        has_one_term = options.activation == "softmax" or self._loss.target
+        threads = block_for(plan.limits, self._groups * classes)
+        blocks = 1 if name == "dice_result" else self._groups * classes // threads + 1
+        plan.launch(
+            *(kernel.program, name, min(blocks, plan.limits.max_grid[0]), threads),
+            groups=self._groups,
+            classes=classes,
+            first_class=first,
+            first_weight=weight and classes - weight.shape[0],
+            weight=weight,
+            weight_stride=weight and weight.strides[0],
+            reduced=options.reduction != "none",
+            skip_empty=options.skip_empty,
+            alpha=options.alpha * (1 + options.jaccard),
+            beta=options.beta * (1 + options.jaccard),
+            smooth_nr=options.smooth_nr,
+            smooth_dr=options.smooth_dr,
+            dice_share=options.lambda_dice / terms if terms else inf,
+            entropy_share=options.lambda_ce,
+            per_label=is_mean * (1 if has_one_term else classes),
+            replicas=options.replicas,
+            sums=plan.saved["sums"],
+            **fields,
+        )
 
-    def backward(self, call: Backward) -> list[Array]:
-        saved, assumed, upstream = call.saved, call.assumed, call.upstream
-        if self._is_empty or not call.gradients[0]:
-            return []
-        main, slopes, made = self._differentiate(), saved + self._saved_slopes, []
-        launch = main.launch if isnan(assumed) else main.verify
-        if not self.one_pass:  # the upstream gradient goes into the slopes
-            made.append(self._new_slopes())
-            slopes, sums = self._context.backend.address(made[0]), saved + self._sums
-            self._slopes(
-                call.stream, sums, call.inputs[2], 0, upstream, call.upstream_stride, 0, slopes
-            )
-            upstream, assumed = 0, 1.0
-        (x, target, weight), checked = call.inputs, self._checked and saved + self._checked
-        addresses = x, checked or target, weight, saved, call.gradients[0], 0
-        launch(call.stream, *addresses, assumed, 0, 0, upstream, 0, call.hint, slopes)
-        return made
+
+def plan_dice(plan: Plan, inputs: Inputs, options: Options) -> None:
+    dice, saved, direction = _Dice(plan, inputs, options), plan.saved, plan.direction
+    derivatives, (groups, _, width) = saved["derivatives"], saved["sums"].shape
+    if not plan.is_backward:
+        dice.check.launch(plan, saved["header"], saved.get("labels"))
+        kernel, blocks = dice.kernel(is_forward=True)
+        schedule = kernel.schedule
+        warps = blocks * schedule.threads // 32
+        of_warps = plan.temporary(dense((groups, warps, width), checks.accumulator(inputs.input)))
+        fields = kernel.fields | {"assumed": 1.0, "reduced": True, "warp_sums": of_warps.at}
+        plan.launch(
+            kernel.program,
+            schedule.kernel,
+            kernel.blocks,
+            schedule.threads,
+            schedule.shared,
+            **fields,
+        )
+        sum_to(plan, of_warps, saved["sums"])
+        if (group := options.group) is not None:
+            all_reduce = plan.context.backend.all_reduce
+            plan.do(lambda frame: all_reduce(frame.bytes_of(saved["sums"]), group))
+        written = {"header": saved["header"], "derivatives": derivatives}
+        dice.from_sums(kernel, "dice_result", result=plan.results[0], **written)
+    if not plan.gradients.input.at or not count(inputs.input.shape):
+        return
+    kernel, _ = dice.kernel(is_forward=False)
+    if options.reduction == "none":  # the upstream gradient goes into the derivatives
+        derivatives, fields = plan.temporary(derivatives), direction_fields(direction)
+        given = {name: fields[name] for name in ("upstream", "upstream_stride")}
+        dice.from_sums(kernel, "dice_derivatives", derivatives=derivatives, **given)
+        direction = Direction(assumed=1.0)
+    kernel.launch(direction._replace(result=None), reduced=True, derivatives=derivatives)

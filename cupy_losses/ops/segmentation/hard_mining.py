@@ -2,26 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable
 from math import inf, log
+from typing import Annotated, NamedTuple
 
 from ...engine import checks
-from ...engine.grid import total_launcher
-from ...engine.schedules import ceil_div
-from ...engine.softmax import Settings
-from ...engine.softmax_plan import CrossEntropyPlan
-from ...interop.context import Context
+from ...engine.labels import Reduction
+from ...engine.schedules.layout import ceil_div, grid_for
+from ...engine.softmax import Head, SoftmaxLoss, class_axis, cross_entropy_head
+from ...engine.structs import structs
+from ...engine.sums import sum_blocks
 from ...interop.dispatch import operation
-from ...interop.op import Array, Backward, Call, Forward, Op, Options, Outputs, Specs
-from ...interop.spec import ITEMSIZE, count, dense, offsets_of
-from ...kernels_cu.runtime.device import Launch
-from ...kernels_cu.runtime.sources import Program
-from ..classification import CROSS_ENTROPY
-from .label_maps import label_map
+from ...interop.op import Array, Call, Op, Outputs, Policy
+from ...interop.plan import Direction, Plan
+from ...interop.spec import ITEMSIZE, Spec, count, dense
+from ...kernels_cu.runtime.arguments import Value
+from ...kernels_cu.runtime.sources import program_of
+from ...kernels_cu.runtime.structs import declarations_in
+from .label_maps import labels_of
 
-_DIGIT_BITS, _SELECTION_BYTES = 11, 40  # as in selection.cu
-_COUNTS_BYTES = 8 * (3 + 2**_DIGIT_BITS)
-_PER_CALL = ("losses", "selection", "counts", "digit", "sums")
+_FILE = "ops/selection.cu"
+
+
+class _Inputs(NamedTuple):
+    input: Spec
+    target: Spec
+
+
+class _Options(NamedTuple):
+    threshold: checks.Share
+    min_kept: Annotated[int | None, checks.none_or(checks.at_least(0))]
+    ignore_index: checks.Integer
+    check: checks.CheckMode
 
 
 @operation
@@ -52,91 +63,57 @@ def ohem_cross_entropy(
     >>> round(float(cl.ohem_cross_entropy(logits, np.array([0, 0]))), 4)
     0.6931
     """
-    return _OHEM, (input, target), (threshold, min_kept, ignore_index, check), False
+    return _OHEM, (input, target), _Options(threshold, min_kept, ignore_index, check), False
 
 
-def _check_options(options: Options) -> Options:
-    threshold, min_kept, ignore_index, check = options
-    if min_kept is not None and (min_kept := checks.integer("min_kept", min_kept)) < 0:
-        raise ValueError(f"min_kept must be at least 0, but is {min_kept}")
-    return (
-        checks.number("threshold", threshold, 0, 1),
-        min_kept,
-        checks.integer("ignore_index", ignore_index),
-        checks.one_of("check", check, checks.CHECKS),
-    )
+def _summed(inputs: _Inputs, options: _Options, head: Head) -> SoftmaxLoss:
+    labels, axis = labels_of(*inputs, options.ignore_index), class_axis(inputs.input, 1)
+    return SoftmaxLoss(inputs.input, axis, head, labels, Reduction("sum"), options.check)
 
 
-def _entropy(specs: Specs, options: Options) -> tuple[Specs, Settings, Outputs, list[int]]:
-    """The unreduced cross-entropy, and the offsets of its state and its losses."""
-    input, target = specs
-    assert input is not None
-    assert target is not None
-    inner = (input, label_map(input, target), None, None)
-    settings = Settings(options[2], "none", check=options[3], selects=True, is_label_map=True)
-    outputs = CROSS_ENTROPY.describe(inner, settings)
-    losses = count(outputs.result.shape) * ITEMSIZE[outputs.result.dtype]
-    return inner, settings, outputs, offsets_of(outputs.saved_bytes, losses)
+def _describe(inputs: _Inputs, options: _Options) -> Outputs:
+    outputs = (loss := _summed(inputs, options, cross_entropy_head())).describe()
+    # Each position's loss, which the selection replaces with its share of the mean.
+    saved = {**outputs.saved, "shares": dense(loss.positions, loss.accumulator)}
+    return outputs._replace(gradients=(*outputs.gradients, None), saved=saved)
 
 
-def _describe(specs: Specs, options: Options) -> Outputs:
-    _, _, outputs, offsets = _entropy(specs, options)
-    return Outputs(
-        dense((), outputs.result.dtype), offsets[-1], outputs.gradients[:2], check=outputs.check
-    )
+def _select(plan: Plan, losses: Spec, options: _Options) -> None:
+    acc, positions, least = losses.dtype, count(losses.shape), options.min_kept
+    program, bits = program_of(_FILE, Acc=acc), declarations_in(_FILE).constant("kDigitBits")
+    blocks, threads = grid_for(plan.limits, positions // 16, per_multiprocessor=4)
+    index_digits = ceil_div(max(positions - 1, 0).bit_length(), bits)
+    sums = plan.temporary(dense((blocks,), "float64"))
+    fields: dict[str, Value | Spec] = {
+        "positions": positions,
+        "index_digits": index_digits,
+        "least_kept": -1 if least is None else min(least, positions),
+        "bound": -log(options.threshold) if options.threshold else inf,
+        "losses": losses,
+        "selection": plan.temporary(structs(_FILE, "Selection", acc)),
+        "counts": plan.temporary(structs(_FILE, "Counts", acc)),
+    }
+    plan.launch(program, "start_selection", 1, threads, **fields)
+    for digit in range(ceil_div(8 * ITEMSIZE[acc] - 1, bits) + index_digits):
+        plan.launch(program, "count_digit", blocks, threads, digit=digit, **fields)
+    plan.launch(program, "sum_selected", blocks, threads, sums=sums, **fields)
+    sum_blocks(plan, sums, plan.results[0], acc)
 
 
-class _Plan:
-    one_pass: Collection[int] = (0,)
-    only_launches = True
-
-    def __init__(self, context: Context, specs: Specs, options: Options, outputs: Outputs) -> None:
-        inner, settings, unreduced, (_, self._losses, _) = _entropy(specs, options)
-        self._entropy = CrossEntropyPlan(context, inner, settings, unreduced)
-        self._summed = CrossEntropyPlan(
-            context, inner, settings._replace(reduction="sum"), unreduced
+def _plan(plan: Plan, inputs: _Inputs, options: _Options) -> None:
+    saved, gradient, direction = plan.saved, plan.gradients.input, plan.direction
+    if not plan.is_backward:
+        loss = _summed(inputs, options, cross_entropy_head())
+        loss.label_check.launch(plan, saved["header"], saved["labels"])
+        kernel = loss.kernel(plan, [gradient._replace(at=None)], saved)
+        kernel.launch(Direction(saved["shares"]), reduced=False, ignored_loss=-1.0)
+        _select(plan, saved["shares"], options)
+        direction = direction._replace(result=None)
+    if gradient.at:
+        loss = _summed(
+            inputs, options, Head("share * -log_prob", constants={"share": saved["shares"]})
         )
-        self.guess_key: Hashable = (self._summed.guess_key, options)
-        (threshold, min_kept), acc = options[:2], outputs.result.dtype
-        device, positions = context.device, count(unreduced.result.shape)
-        fixed = {
-            "positions": positions,
-            "index_digits": ceil_div(max(positions - 1, 0).bit_length(), _DIGIT_BITS),
-            "least_kept": -1 if min_kept is None else min(min_kept, positions),
-            "bound": -log(threshold) if threshold else inf,
-        }
-        program = Program("ops/selection.cu", (("Acc", acc),))
-        threads = min(256, device.limits.max_threads_per_block)
-        most = min(4 * device.limits.multiprocessors, device.limits.max_grid[0])
-        blocks = min(positions // (16 * threads) + 1, most)
-
-        def launcher(name: str, blocks: int) -> Launch:
-            return device.launcher(program, name, fixed, _PER_CALL, blocks, threads)
-
-        self._start = launcher("start_selection", 1)
-        self._count, self._sum = launcher("count_digit", blocks), launcher("sum_selected", blocks)
-        self._total = total_launcher(device, acc, blocks, divisor=1)
-        self._digits = ceil_div(8 * ITEMSIZE[acc] - 1, _DIGIT_BITS) + int(fixed["index_digits"])
-        room = max(self._summed.scratch_bytes, _COUNTS_BYTES, 8 * blocks)
-        _, self._selection, self.scratch_bytes = offsets_of(room, _SELECTION_BYTES)
-
-    def forward(self, call: Forward) -> None:
-        call = call._replace(inputs=(*call.inputs, 0, 0))
-        stream, scratch = call.stream, call.scratch
-        losses, selection = call.saved + self._losses, scratch + self._selection
-        self._entropy.forward(call._replace(result=losses, gradients=(0, 0, 0, 0)))
-        self._start(stream, losses, selection, scratch, 0, 0)
-        for digit in range(self._digits):
-            self._count(stream, losses, selection, scratch, digit, 0)
-        self._sum(stream, losses, selection, 0, 0, scratch)
-        self._total(stream, scratch, 0, call.result)
-        if call.gradients[0]:
-            self._summed.write_gradient(call, losses)
-
-    def backward(self, call: Backward) -> None:
-        call = call._replace(inputs=(*call.inputs, 0, 0), gradients=(call.gradients[0], 0, 0, 0))
-        self._summed.backward(call, call.saved + self._losses)
+        loss.kernel(plan, [gradient], saved).launch(direction, reduced=True)
 
 
-_OHEM = Op("ohem_cross_entropy", ("input", "target"), 2, (), _check_options, _describe, _Plan)
-_OHEM.registered()
+_OHEM = Op("ohem_cross_entropy", _Inputs, _Options, _describe, _plan, Policy.GUESS)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from ...engine import checks
-from ...engine.softmax import Settings, totals_end
+from ...engine.structs import structs
 from ...interop.dispatch import operation
-from ...interop.op import Array, Call, Op, Options, Outputs, Specs
+from ...interop.op import Array, Call, Op, Outputs
 from ...interop.spec import count, dense, memory_order
-from ..classification import CROSS_ENTROPY
 from .label_maps import label_map
-from .upsampled_plan import UpsampledPlan
+from .upsampled_plan import FILE, Inputs, Options, at_full_size, plan_upsampled
 
 MAX_SIDE = 2**15
 
@@ -40,15 +38,12 @@ def upsampled_cross_entropy(
     >>> cl.upsampled_cross_entropy(logits, labels, reduction="none").shape
     (1, 7, 5)
     """
-    align_corners = checks.flag("align_corners", align_corners)
-    options = (ignore_index, reduction, label_smoothing, None, 0.0, 1, check, align_corners)
+    options = Options(ignore_index, reduction, label_smoothing, check, align_corners)
     return _UPSAMPLED, (input, target, weight), options, False
 
 
-def _describe(specs: Specs, options: Options) -> Outputs:
-    input, target, weight = specs
-    assert input is not None
-    assert target is not None
+def _describe(inputs: Inputs, options: Options) -> Outputs:
+    input, target, _ = inputs
     labels, rank = label_map(input, target), len(input.shape)
     if not 3 <= rank <= 5 or len(labels.shape) != rank - 1 or labels.shape[0] != input.shape[0]:
         raise ValueError(
@@ -60,21 +55,12 @@ def _describe(specs: Specs, options: Options) -> Outputs:
             f"each side of input and target must be from 1 to {MAX_SIDE}, but they have shapes "
             f"{input.shape} and {target.shape}"
         )
-    large = dense((*input.shape[:2], *labels.shape[1:]), input.dtype)
-    outputs = CROSS_ENTROPY.describe(
-        (large, labels, weight, None), Settings(*options[:-1])._replace(is_label_map=True)
+    outputs = (loss := at_full_size(inputs, options)).describe()
+    gradients = structs(FILE, "SavedGradient", loss.accumulator, count(labels.shape))
+    return outputs._replace(
+        gradients=(dense(input.shape, input.dtype, memory_order(input)), None, None),
+        saved={"header": outputs.saved["header"], "gradients": gradients},
     )
-    gradient = dense(input.shape, input.dtype, memory_order(input))
-    saved = totals_end(input, count(labels.shape))  # the Slopes are as large as Totals
-    return outputs._replace(saved_bytes=saved, gradients=(gradient, None, None))
 
 
-_UPSAMPLED = Op(
-    "upsampled_cross_entropy",
-    inputs=("input", "target", "weight"),
-    required=2,
-    numbers=(),
-    check=lambda options: (*CROSS_ENTROPY.check(options[:-1]), options[-1]),
-    describe=_describe,
-    plan=UpsampledPlan,
-).registered()
+_UPSAMPLED = Op("upsampled_cross_entropy", Inputs, Options, _describe, plan_upsampled)

@@ -2,22 +2,53 @@
 
 from __future__ import annotations
 
-from math import nan
+from typing import NamedTuple
 
-from ...engine.grid import MOST_BLOCKS, total_launcher
-from ...engine.labels import LabelCheck, checked_bytes, label_rule
-from ...engine.schedules import ceil_div, resident_blocks
-from ...engine.softmax import PER_CALL, Settings, fields_of, variant_of
-from ...interop.context import Context
-from ...interop.op import Backward, Forward, Options, Outputs, Specs, TwoPassPlan
-from ...interop.spec import ITEMSIZE, Spec, offsets_of
-from ...kernels_cu.runtime.arguments import Value
-from ...kernels_cu.runtime.sources import Program
-from .label_maps import label_map
+from ...engine import checks
+from ...engine.labels import Reduction
+from ...engine.loss_kernel import MOST_BLOCKS, direction_fields
+from ...engine.schedules.layout import ceil_div, resident_blocks
+from ...engine.softmax import SoftmaxLoss, cross_entropy_head
+from ...engine.sums import sum_blocks
+from ...interop.plan import Plan
+from ...interop.spec import ITEMSIZE, Spec, dense, reshaped
+from .label_maps import label_map, labels_of
+
+FILE = "ops/upsampled.cu"
 
 _THREADS, _FORWARD_REGISTERS, _BACKWARD_REGISTERS = 128, 96, 128
-_BUNCH, _CHUNK = 10, 16  # the most classes at a time, in forward and in backward
+_UNPACKED, _CHUNK = 10, 16  # the most classes at a time, in forward and in backward
 _TILE_ROWS = 24
+
+
+class Inputs(NamedTuple):
+    input: Spec
+    target: Spec
+    weight: Spec | None
+
+
+class Options(NamedTuple):
+    ignore_index: checks.Integer
+    reduction: checks.ReductionName
+    label_smoothing: checks.Share
+    check: checks.CheckMode
+    align_corners: checks.Flag
+
+
+def at_full_size(inputs: Inputs, options: Options) -> SoftmaxLoss:
+    """Cross-entropy, as if the interpolated logits existed."""
+    input, target, weight = inputs
+    logits = reshaped(input, *input.shape[:2], *label_map(input, target).shape[1:])
+    return SoftmaxLoss(
+        logits,
+        1,
+        cross_entropy_head(options.label_smoothing),
+        labels_of(logits, target, options.ignore_index),
+        Reduction(options.reduction),
+        options.check,
+        weight=weight,
+        smoothing=options.label_smoothing,
+    )
 
 
 def _even_share(total: int, most: int) -> int:
@@ -37,84 +68,73 @@ def _scale(input: Spec, labels: Spec, gradient: Spec, dim: int, aligned: bool) -
     return [inputs, outputs, step, shift, divisor, 1 / divisor, *strides]
 
 
-class UpsampledPlan(TwoPassPlan):
-    only_launches = True
+def plan_upsampled(plan: Plan, inputs: Inputs, options: Options) -> None:
+    loss, input, gradient, limits = (
+        at_full_size(inputs, options),
+        inputs.input,
+        plan.gradients.input,
+        plan.limits,
+    )
+    check, math, acc, saved = loss.label_check, loss.math(), loss.accumulator, dict(plan.saved)
+    labels, (images, classes), size = check.labels.array, input.shape[:2], ITEMSIZE[acc]
+    forward_threads = threads = min(_THREADS, limits.max_threads_per_block)
+    if labels.shape[-1] <= 4 * input.shape[-1]:  # then a narrow tile still has little edge
+        threads = min(threads, 64)
+    unpacked, chunk = (
+        _even_share(classes, _UNPACKED),
+        4 * _even_share(ceil_div(classes, 4), _CHUNK // size),
+    )
+    operands = loss.operands([dense(loss.logits.shape, input.dtype)])
+    program = operands.program(
+        FILE,
+        math.definitions,
+        **math.settings,
+        kThreads=threads,
+        kForwardThreads=forward_threads,
+        kForwardBlocks=resident_blocks(limits, forward_threads, _FORWARD_REGISTERS * size // 4),
+        kBackwardBlocks=resident_blocks(limits, threads, _BACKWARD_REGISTERS),
+        kVolume=len(input.shape) == 5,
+        kUnpacked=unpacked,
+        kSure=(classes - 1) % unpacked + 1,
+        kChunk=chunk,
+    )
 
-    def __init__(self, context: Context, specs: Specs, options: Options, outputs: Outputs) -> None:
-        (input, target, weight), gradient = specs, outputs.gradients[0]
-        assert input is not None
-        assert target is not None
-        assert gradient is not None
-        device, limits, labels = context.device, context.device.limits, label_map(input, target)
-        settings, size = Settings(*options[:-1]), ITEMSIZE[outputs.result.dtype]
-        (images, classes), reduced = input.shape[:2], settings.reduction != "none"
-        forward_threads = threads = min(_THREADS, limits.max_threads_per_block)
-        if labels.shape[-1] <= 4 * input.shape[-1]:  # then a narrow tile still has little edge
-            threads = min(threads, 64)
-        chunk = 4 * _even_share(ceil_div(classes, 4), _CHUNK // size)
-        variant = variant_of((input, labels, weight, None), classes, False, settings)
-        variant |= {
-            "kThreads": threads,
-            "kForwardThreads": forward_threads,
-            "kForwardBlocks": resident_blocks(
-                limits, forward_threads, _FORWARD_REGISTERS * size // 4
-            ),
-            "kBackwardBlocks": resident_blocks(limits, threads, _BACKWARD_REGISTERS),
-            "kVolume": len(input.shape) == 5,
-            "kBunch": (bunch := _even_share(classes, _BUNCH)),
-            "kSure": (classes - 1) % bunch + 1,
-            "kChunk": chunk,
-        }
-        program = Program("ops/upsampled.cu", tuple(variant.items()))
-
-        scales = [_scale(input, labels, gradient, dim, options[-1]) for dim in (-3, -2, -1)]
-        (depth, large_depth), (height, _), (width, large_width) = (map(int, s[:2]) for s in scales)
-        # A tile's columns and the one before them should take one round of the block's threads.
-        columns = _even_share(
-            width, min(max(threads * width // large_width - 1, 1), 4 * threads // max(chunk, 8))
-        )
-        others = images * depth * ceil_div(classes, chunk) * ceil_div(width, columns)
-        wanted = ceil_div(8 * limits.multiprocessors, max(others, 1))
-        rows = _even_share(height, min(max(height // wanted, 4), _TILE_ROWS))
-        tiles = others * ceil_div(height, rows)
-
-        strides = [spec.strides[0] for spec in (input, gradient)]
-        extra = [*(field for scale in scales for field in scale), images, *strides, rows, columns]
-        fields: dict[str, Value] = fields_of(classes, weight, settings)
-        fields |= {"extra": extra, "positions": [tiles]}
-        fields["class_stride"] = [input.strides[1], 0, gradient.strides[1]]
-
-        forward, backward = (device.kernel(program, name) for name in ("forward", "backward"))
-        packer = forward.arguments.bind(fields, PER_CALL)
-        most = min(limits.max_grid[0], MOST_BLOCKS)
+    if not plan.is_backward:
+        saved["labels"] = plan.temporary(check.labels.checked)
+        check.launch(plan, saved["header"], saved["labels"])
+    scales = [_scale(input, labels, gradient, dim, options.align_corners) for dim in (-3, -2, -1)]
+    (depth, large_depth), (height, _), (width, large_width) = (map(int, s[:2]) for s in scales)
+    fields = loss.fields(saved) | dict(zip(("depth", "height", "width"), scales, strict=True))
+    fields |= {
+        "variables": [each.spec and each.spec.at for each in operands.variables],
+        "gradients": [gradient.at],
+        "columns": classes,
+        "images": images,
+        "input_strides": input.strides[:2],
+        "gradient_strides": gradient.strides[:2],
+        "saved": saved["gradients"].at,
+    }
+    most = min(limits.max_grid[0], MOST_BLOCKS)
+    if not plan.is_backward:
         blocks = min(images * large_depth * height * large_width // forward_threads + 1, most)
-        self._forward = forward.launcher(packer, blocks, forward_threads)
-        shared = ((2 * chunk + 4) * (threads + columns + 2) + threads) * size
-        self._backward = backward.launcher(packer, min(max(tiles, 1), most), threads, shared)
-        self._total = total_launcher(device, outputs.result.dtype, blocks) if reduced else None
-        self._check = LabelCheck(
-            device,
-            program,
-            labels,
-            label_rule(labels, classes, settings.ignore_index),
-            weight.strides[0] if weight else 0,
-            reduced=reduced,
-            divide_by_weight=settings.reduction == "mean",
-        )
-        _, self._checked, self.scratch_bytes = offsets_of(
-            max(self._check.scratch_bytes, 8 * blocks), checked_bytes(labels, classes)
-        )
+        (result,), is_reduced = plan.results, options.reduction != "none"
+        losses = plan.temporary(dense((blocks,), "float64")) if is_reduced else result
+        fields |= {"assumed": 1.0, "reduced": is_reduced, "losses": losses.at}
+        plan.launch(program, "forward", blocks, forward_threads, **fields)
+        if is_reduced:
+            sum_blocks(
+                plan, losses, result, acc, inverse=fields["inverse"], denominator=saved["header"]
+            )
+        return
 
-    def forward(self, call: Forward) -> None:
-        stream, saved, scratch = call.stream, call.saved, call.scratch
-        (x, labels, weight), checked = call.inputs, scratch + self._checked
-        self._check.start(call, labels, saved, checked, weight)
-        losses = scratch if self._total else call.result
-        self._forward(stream, x, checked, weight, saved, 0, 0, 1.0, losses, 0, 0, 0, 0, 0)
-        if self._total:
-            self._total(stream, scratch, saved, call.result)
-
-    def backward(self, call: Backward) -> None:
-        if to := call.gradients[0]:
-            addresses = *call.inputs, call.saved, to, 0
-            self._backward(call.stream, *addresses, nan, 0, 0, *call.upstream_fields, 0)
+    # A tile's columns and the one before them should take one round of the block's threads.
+    fitting = min(max(threads * width // large_width - 1, 1), 4 * threads // max(chunk, 8))
+    columns = _even_share(width, fitting)
+    others = images * depth * ceil_div(classes, chunk) * ceil_div(width, columns)
+    wanted = ceil_div(8 * limits.multiprocessors, max(others, 1))
+    rows = _even_share(height, min(max(height // wanted, 4), _TILE_ROWS))
+    tiles = others * ceil_div(height, rows)
+    fields |= direction_fields(plan.direction)
+    fields |= {"tiles": tiles, "tile_rows": rows, "tile_columns": columns}
+    shared = ((2 * chunk + 4) * (threads + columns + 2) + threads) * size
+    plan.launch(program, "backward", min(max(tiles, 1), most), threads, shared, **fields)

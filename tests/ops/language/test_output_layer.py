@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import cupy_losses as cl
 from cupy_losses import nn
-from cupy_losses.engine.chunks import chunk_sizes, default_rows
+from cupy_losses.engine.chunked import chunk_sizes, default_rows
 from cupy_losses.interop.arrays import blas
 from cupy_losses.interop.spec import dense
 from tests import language_reference as language

@@ -85,7 +85,7 @@ def test_errors_name_the_argument(backend):
             call()
     with pytest.raises(ValueError, match=r"logits must have shape \(3, 5, 10\).* vocab_size"):
         backend.call(CAUSAL[0], logits, labels, 10)
-    with pytest.raises(ValueError, match=r"logits must have shape \(3, 4, 11\).* tokens"):
+    with pytest.raises(ValueError, match=r"tokens must have shape \(3, 5\).* has \(3, 4\)"):
         backend.call(LOG_PROBS[0], logits, labels[:, 1:])
     with pytest.raises(TypeError, match="tokens must hold integer labels"):
         backend.call(LOG_PROBS[0], logits, labels.float())

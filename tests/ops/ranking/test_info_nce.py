@@ -2,12 +2,16 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
 import cupy_losses as cl
 from cupy_losses import nn
+from cupy_losses.interop import prepare
+from cupy_losses.interop.arrays.numpy_backend import NumpyBackend
 from tests import reference
+from tests.backends import NUMPY
 from tests.reference import assert_close, check_op
 
 both_ways = pytest.mark.parametrize("symmetric", [False, True])
@@ -57,6 +61,27 @@ def test_zero_vectors_get_no_gradient(backend):
 def test_mixed_types(backend):
     check(backend, torch.randn(5, 6).half(), torch.randn(7, 6))
     check(backend, torch.randn(5, 6), torch.randn(7, 6).double())
+
+
+def test_the_bits_do_not_depend_on_where_buffers_lie(monkeypatch, request):
+    """NumPy aligns to only 16 bytes, and the unit vectors here are twice as wide as the query."""
+    args, offset = NUMPY.arrays(torch.randn(50, 6), torch.randn(50, 6).double()), 0
+
+    def allocator(self, spec, place):
+        def new():
+            memory = np.empty(spec.nbytes + 128, np.uint8)
+            return np.ndarray(spec.shape, spec.dtype, memory, -memory.ctypes.data % 64 + offset)
+
+        return new
+
+    prepare._runner.cache_clear()
+    request.addfinalizer(prepare._runner.cache_clear)
+    monkeypatch.setattr(NumpyBackend, "allocator", allocator)
+    found = set()
+    for offset in (0, 16, 32, 48):  # noqa: B007
+        found.add(cl.value_and_grad(cl.info_nce_loss)(*args)[1].tobytes())
+        found.add(cl.value_and_grad(cl.info_nce_loss, 1)(*args)[1].tobytes())
+    assert len(found) == 2
 
 
 def test_no_queries_or_no_features(backend):

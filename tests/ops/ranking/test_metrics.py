@@ -8,18 +8,7 @@ from cupy_losses import nn
 from tests.backends import TORCH_CUDA, needs_gpu
 from tests.layouts import LAYOUTS
 from tests.reference import FLOATS, assert_close, assert_same_bits
-
-
-def by_sorting(scores, relevant, lengths=None):
-    size, found = scores.shape[-1], []
-    scores, relevant = (t.reshape(-1, size).tolist() for t in (scores, relevant))
-    lengths = [size] * len(scores) if lengths is None else lengths.flatten().tolist()
-    for pool, marks, length in zip(scores, relevant, lengths, strict=True):
-        ranked = sorted((-pool[i], marks[i] > 0) for i in range(length))
-        if ranks := [rank for rank, (_, hit) in enumerate(ranked, 1) if hit]:
-            precision = sum(hits / rank for hits, rank in enumerate(ranks, 1)) / len(ranks)
-            found.append([ranks[0] == 1, 1 / ranks[0], precision])
-    return torch.tensor(found, dtype=torch.float64).view(-1, 3).mean(0)
+from tests.reference import ranking_metrics as by_sorting
 
 
 def measure(backend, *args, **options):

@@ -1,30 +1,31 @@
-// Divergences between the softmaxes of two arrays of logits: their mathematics on the row schedule.
+// Divergences between the softmaxes of two arrays of logits.
 //
 // With p the first array's probabilities and q the second's, a row's loss is KL(q || p) or, with
 // kMixed, the Jensen-Shannon divergence beta KL(q || m) + (1 - beta) KL(p || m), where
 // m = (1 - beta) p + beta q. KL is one sum, which follows the running maxima. The mixture needs both
 // totals first, and so a second sum over the row, which by then is on the chip.
 //
-// As in cross_entropy.cuh, the classes at the maximum stay out of the sums, so that a confident row
+// As in softmax.cuh, the classes at the maximum stay out of the sums, so that a confident row
 // keeps the digits of its tiny gradient. Logarithms are in bits.
 //
 // The variables are the two arrays, then a weight for each row, the temperature and beta. With
-// kReversed the arrays change places, which keeps beta at or below a half.
-#include "math/row_variables.cuh"
+// kReversed the arrays change places, which keeps beta at or below a half. Needs those two flags, and what contract.cuh
+// needs.
+#pragma once
+#include "core/contract.cuh"
+#include "math/probability.cuh"
 
+struct DivergenceArgs : Operands {};
+
+namespace divergence {
+
+using Args = DivergenceArgs;
 enum { kMask = 2, kTemperature, kBeta };
 constexpr int kP = kReversed, kQ = !kReversed;
 constexpr Acc kLn2 = Acc(0.69314718055994531), kLog2E = Acc(1.4426950408889634);
 
 // What turns a difference of logits into bits.
 DEVICE Acc bits_per_logit(const Args& a) { return kLog2E * reciprocal(constant_of<kTemperature>(a)); }
-
-// A sum over the classes, in two parts.
-struct Parts {
-  Acc top, others;
-
-  DEVICE void add(const Parts& more) { top += more.top, others += more.others; }
-};
 
 struct Side {
   Acc max, rest, log_sum;  // the exponentials add up to 1 + rest
@@ -33,26 +34,22 @@ struct Side {
 };
 struct Totals { Side p, q; };
 
-struct Position : Row {
+struct Position : PlainPosition {
   Acc bits, beta;
   Acc tilt;  // the bits by which p leads q where they have equal shares in the mixture
 
-  DEVICE Position(const Args& a, const Offsets& offsets, bool exists)
-      : Row(a, offsets, exists), bits(bits_per_logit(a)), beta(larger(params[kBeta], Acc(1e-30))) {
+  DEVICE Position() {}
+  DEVICE Position(const Args& a, const Given& given, bool exists, int group)
+      : PlainPosition(a, given, exists, group), bits(bits_per_logit(a)), beta(larger(variables[kBeta], Acc(1e-30))) {
     if constexpr (kMixed) tilt = fast_log2(float(beta) * reciprocal(float(1 - beta)));
   }
 
-  DEVICE bool kept() const { return counts && params[kMask] != 0; }
-  DEVICE Totals saved_totals(const Args&) const { return {}; }
+  DEVICE bool kept() const { return counts && variables[kMask] != 0; }
 
-  DEVICE void store_loss(const Args& a, Acc bits, double& loss_sum) const {
-    Row::store_loss(a, kept() ? params[kMask] * (bits < 0 ? 0 : bits * kLn2) : 0, loss_sum);
+  DEVICE void store_loss(const Args& a, Acc bits, ThreadSums& sums) const {
+    if (!a.upstream) sums.add_loss(a, index, kept() ? variables[kMask] * (bits < 0 ? 0 : bits * kLn2) : 0);
   }
 };
-
-template <int k, int N> DEVICE Acc logit(Piece<N>& piece, int i) {
-  return piece.template vector<k>().template get<Acc>(i);
-}
 
 // The exponentials of some classes of one array, relative to their maximum.
 struct Exponentials {
@@ -93,6 +90,27 @@ struct Stats {
     if constexpr (!kMixed) lead.add(other.lead);
   }
 
+  template <class F> DEVICE void add(const Args&, const Position& at, const F& fragment) {
+    Acc p_top = p.max, q_top = q.max;
+#pragma unroll
+    for (int i = 0; i < F::kSize; ++i)
+      p_top = maximum(p_top, fragment.value[kP][i]), q_top = maximum(q_top, fragment.value[kQ][i]);
+    raise_max(p_top, q_top, at.bits);
+    Stats more = {};
+#pragma unroll
+    for (int i = 0; i < F::kSize; ++i) {
+      const Acc p_below = fragment.value[kP][i] - p_top, q_below = fragment.value[kQ][i] - q_top;
+      const Acc p_exp = power_of_two(p_below * at.bits), q_exp = power_of_two(q_below * at.bits),
+                ahead = q_below - p_below;
+      if (p_below == 0) more.p.sum.top += 1;
+      else more.p.sum.others += p_exp;
+      if (q_below == 0) more.q.sum.top += 1, more.lead.top += ahead;
+      else more.q.sum.others += q_exp;
+      if (q_below != 0 && q_exp != 0) more.lead.others += q_exp * ahead;  // probability 0 adds nothing
+    }
+    add_sums(more);
+  }
+
   DEVICE void merge(const Args& a, Stats other) {
     raise_max(maximum(p.max, other.p.max), maximum(q.max, other.q.max), bits_per_logit(a));
     other.raise_max(p.max, q.max, bits_per_logit(a));
@@ -108,7 +126,7 @@ struct Stats {
     }
   }
 
-  DEVICE Totals finish(const Args& a, const Position& at, bool writer, double& loss_sum) const {
+  DEVICE Totals finish(const Args& a, const Position& at, bool is_writer, ThreadSums& sums) const {
     Totals totals = {p.finish(), q.finish()};
     if constexpr (!kMixed) {
       // The logarithm of the sums' ratio has more digits than the difference of their logarithms.
@@ -116,31 +134,12 @@ struct Stats {
       const Acc log_ratio = log_one_plus(fabs(surplus) * reciprocal(1 + smaller(totals.p.rest, totals.q.rest)));
       const Acc bits = (lead.top + lead.others) * at.bits * reciprocal(1 + totals.q.rest) +
                        (surplus < 0 ? -kLog2E : kLog2E) * log_ratio;
-      if (writer) at.store_loss(a, bits, loss_sum);
+      if (is_writer) at.store_loss(a, bits, sums);
       totals.q.lead = lead;
     }
     return totals;
   }
 };
-
-template <int N> DEVICE void add_piece(const Args&, const Position& at, Piece<N> piece, int, Stats& stats) {
-  Acc p_top = stats.p.max, q_top = stats.q.max;
-#pragma unroll
-  for (int i = 0; i < N; ++i) p_top = maximum(p_top, logit<kP>(piece, i)), q_top = maximum(q_top, logit<kQ>(piece, i));
-  stats.raise_max(p_top, q_top, at.bits);
-  Stats more = {};
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    const Acc p_below = logit<kP>(piece, i) - p_top, q_below = logit<kQ>(piece, i) - q_top;
-    const Acc p = power_of_two(p_below * at.bits), q = power_of_two(q_below * at.bits), lead = q_below - p_below;
-    if (p_below == 0) more.p.sum.top += 1;
-    else more.p.sum.others += p;
-    if (q_below == 0) more.q.sum.top += 1, more.lead.top += lead;
-    else more.q.sum.others += q;
-    if (q_below != 0 && q != 0) more.lead.others += q * lead;  // probability 0 adds nothing
-  }
-  stats.add_sums(more);
-}
 
 // log2(rest + share * ratio), where rest is 1 - share and the ratio is 2^-gap. Series keep the digits
 // near 1, where the two distributions almost agree.
@@ -159,9 +158,9 @@ DEVICE double log_of_mixture(double share, double rest, double ratio, double gap
 struct Mixture {
   Acc p, q, p_over_m, q_over_m;
 
-  template <int N> DEVICE Mixture(const Position& at, const Totals& totals, Piece<N>& piece, int i) {
-    const Acc p_log = (logit<kP>(piece, i) - totals.p.max) * at.bits - totals.p.log_sum;
-    const Acc q_log = (logit<kQ>(piece, i) - totals.q.max) * at.bits - totals.q.log_sum;
+  template <class F> DEVICE Mixture(const Position& at, const Totals& totals, const F& fragment, int i) {
+    const Acc p_log = (fragment.value[kP][i] - totals.p.max) * at.bits - totals.p.log_sum;
+    const Acc q_log = (fragment.value[kQ][i] - totals.q.max) * at.bits - totals.q.log_sum;
     const Acc lead = p_log - q_log;
     const bool p_leads = lead > at.tilt;
     // Finite, also where one is -inf or both are, so that a probability of 0 adds nothing.
@@ -175,19 +174,18 @@ struct Mixture {
 
 // For p: log(p / m) of the dominant class, and the sum of p log(p / m) over the others. Likewise for q.
 struct MixtureSums {
-  static constexpr bool kWanted = kMixed;
   Parts p, q;
 
   static DEVICE MixtureSums empty() { return {}; }
 
-  template <int N> DEVICE void add(const Position& at, const Totals& totals, Piece<N> piece) {
+  template <class F> DEVICE void add(const Position& at, const Totals& totals, const F& fragment) {
     Acc p_more = 0, q_more = 0;
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const Mixture mixture(at, totals, piece, i);
-      if (logit<kP>(piece, i) == totals.p.dominant) p.top = mixture.p_over_m;
+    for (int i = 0; i < F::kSize; ++i) {
+      const Mixture mixture(at, totals, fragment, i);
+      if (fragment.value[kP][i] == totals.p.dominant) p.top = mixture.p_over_m;
       else p_more += mixture.p * mixture.p_over_m;
-      if (logit<kQ>(piece, i) == totals.q.dominant) q.top = mixture.q_over_m;
+      if (fragment.value[kQ][i] == totals.q.dominant) q.top = mixture.q_over_m;
       else q_more += mixture.q * mixture.q_over_m;
     }
     p.others += p_more, q.others += q_more;
@@ -195,27 +193,26 @@ struct MixtureSums {
 
   DEVICE void merge(const Args&, const MixtureSums& other) { p.add(other.p), q.add(other.q); }
 
-  template <int kLanes> DEVICE void merge_lanes(const Args& a) {
-    *this = lanes_reduce<kLanes>(*this, [&](MixtureSums x, const MixtureSums& y) { return x.merge(a, y), x; });
-  }
+  template <int kLanes> DEVICE void merge_lanes(const Args& a) { merge_over_lanes<kLanes>(a, *this); }
 
-  static DEVICE Acc divergence(const Side& side) {
+  static DEVICE Acc from_mixture(const Side& side) {
     return side.lead.top * reciprocal(1 + side.rest) + side.lead.others;
   }
 
-  DEVICE void finish(const Args& a, const Position& at, Totals& totals, bool writer, double& loss_sum) const {
+  DEVICE void finish(const Args& a, const Position& at, Totals& totals, bool is_writer, ThreadSums& sums) const {
     const Acc poison = 0 * (totals.p.rest + totals.q.rest);  // NaN if either row holds one
     totals.p.lead = {p.top, p.others + poison}, totals.q.lead = {q.top, q.others + poison};
-    if (writer) at.store_loss(a, (1 - at.beta) * divergence(totals.p) + at.beta * divergence(totals.q), loss_sum);
+    if (is_writer) at.store_loss(a, (1 - at.beta) * from_mixture(totals.p) + at.beta * from_mixture(totals.q), sums);
   }
 };
 
 // But for KL's gradient by p, each is a probability times its logarithm's excess over the mean.
-struct Slope {
+struct ByLogit {
   Acc factor, mean, dominant;
   Acc of_dominant;  // its excess, in a form where nothing cancels
 
-  DEVICE Slope(const Side& side, Acc factor) : factor(factor), dominant(side.dominant) {
+  DEVICE ByLogit() {}
+  DEVICE ByLogit(const Side& side, Acc factor) : factor(factor), dominant(side.dominant) {
     const Acc share = reciprocal(1 + side.rest), others = side.lead.others * (kMixed ? 1 : share);
     mean = side.lead.top * share + others, of_dominant = side.lead.top * share * side.rest - others;
   }
@@ -226,21 +223,22 @@ struct Slope {
 };
 
 struct Gradient {
-  const Position& at;
-  const Totals& totals;
+  Position at;
+  Totals totals;
   Acc scale;
-  Slope by_p, by_q;
+  ByLogit by_p, by_q;
 
-  DEVICE Gradient(const Args&, const Position& at, const Totals& totals)
+  DEVICE Gradient() {}
+  DEVICE Gradient(const Args&, const Position& at, const Totals& totals, bool, ThreadSums&)
       : at(at), totals(totals),
-        scale(at.scale * at.params[kMask] * at.bits * kLn2 * (kMixed ? 1 : reciprocal(1 + totals.q.rest))),
+        scale(at.scale * at.variables[kMask] * at.bits * kLn2 * (kMixed ? 1 : reciprocal(1 + totals.q.rest))),
         by_p(totals.p, scale * (kMixed ? kLn2 * (1 - at.beta) : reciprocal(1 + totals.p.rest))),
         by_q(totals.q, scale * kLn2 * (kMixed ? at.beta : at.bits + 0 * totals.p.rest)) {}
 
-  template <int k, int N> DEVICE Acc of(Piece<N>& piece, int i) const {
-    const Acc p_logit = logit<kP>(piece, i), q_logit = logit<kQ>(piece, i);
+  template <int k, class F> DEVICE Acc of(const F& fragment, int i) const {
+    const Acc p_logit = fragment.value[kP][i], q_logit = fragment.value[kQ][i];
     if constexpr (kMixed) {
-      const Mixture mixture(at, totals, piece, i);
+      const Mixture mixture(at, totals, fragment, i);
       return k == kP ? by_p(p_logit, mixture.p, mixture.p_over_m) : by_q(q_logit, mixture.q, mixture.q_over_m);
     } else {
       const Acc p_below = p_logit - totals.p.max, q_below = q_logit - totals.q.max;
@@ -250,23 +248,28 @@ struct Gradient {
       else return by_q(q_logit, q, q == 0 ? 0 : q_below - p_below);
     }
   }
+
+  template <bool, class F> DEVICE void apply(const Args& a, F& fragment, ThreadSums&) const {
+    const F given = fragment;
+    for_indices<kArrays>([&](auto k) {
+      for (Acc& each : fragment.value[k]) each = 0;
+      if (!is_wanted<k>(a)) return;
+#pragma unroll
+      for (int i = 0; i < F::kSize; ++i) fragment.value[k][i] = this->template of<k>(given, i);
+    });
+  }
 };
 
-template <int N>
-DEVICE void differentiate_piece(const Args& a, const Gradient& gradient, Piece<N> piece, int,
-                                Acc (&values)[kReads][N]) {
-  for_indices<kReads>([&](auto which) {
-    constexpr int k = decltype(which)::k;
-    if (!gradient_of<k>(a)) return;
-#pragma unroll
-    for (int i = 0; i < N; ++i) values[k][i] = gradient.of<k>(piece, i);
-  });
-}
+}  // namespace divergence
 
-#include "traversal/row_tiles.cuh"
+struct Divergence : MathDefaults {
+  using Args = DivergenceArgs;
+  using Position = divergence::Position;
+  using Stats = divergence::Stats;
+  using Totals = divergence::Totals;
+  using SecondSums = divergence::MixtureSums;
+  using Gradient = divergence::Gradient;
 
-extern "C" __global__ void CLUSTER_DIMS __launch_bounds__(kThreads, kResidentBlocks)
-    loss(const __grid_constant__ Args a) {
-  if constexpr (kRun > 0) process_tiles<MixtureSums>(a);
-  else process_rows<MixtureSums>(a);
-}
+  static constexpr bool kSumsTwice = kMixed;
+  static DEVICE Acc padding(int) { return -infinity<Acc>(); }
+};

@@ -1,24 +1,27 @@
 // A loss that is a formula of each element, with its gradients, in one pass.
 //
 // Positions are numbered in the order of the result, which all gradients share. A thread takes
-// kUnroll runs of kWidth positions at a time. The last operand counts along the innermost axis.
+// kUnroll runs of kWidth positions at a time. The result's operand counts along the innermost axis.
 //
-// Needs kThreads, kResidentBlocks, kWidth, kUnroll, kSteps (of a block, before it strides) and
-// loss_of(duals).
-#include "math/formula.cuh"
+// Needs kThreads, kResidentBlocks, kWidth, kUnroll, kSteps (of a block, before it strides), what operands.cuh needs,
+// and a definition of loss_of.
+#include "core/operands.cuh"
+#include "math/dual.cuh"
 
-template <int k, int N> DEVICE auto load_run(const Args& a, i64 first, const Offsets& offsets) {
+DEVICE real loss_of(const real* variables);
+
+template <int k, int N> DEVICE auto load_run(const Operands& a, i64 first, const Offsets& offsets) {
   using Loaded = Vector<typename Variable<k>::Type, N>;
   if constexpr (Variable<k>::kKind == kFlat) {
     return Loaded::load(input_of<k>(a) + first, true);
-  } else if constexpr (Variable<k>::kKind == kPacks) {
+  } else if constexpr (Variable<k>::kKind == kVectors) {
     return Loaded::load(input_of<k>(a) + offsets.of[k], false);
   } else if constexpr (Variable<k>::kKind == kRuns) {
     return Loaded::load_unaligned(input_of<k>(a) + offsets.of[k]);
   } else {
-    const Axis& inner = a.positions.axis[a.positions.rank - 1];
+    const auto& inner = a.positions.axis[a.positions.rank - 1];
     const auto* from = input_of<k>(a) + offsets.of[k];
-    const int left = int(smaller(inner.size - offsets.of[kVariables], i64(N)));
+    const int left = int(smaller(inner.size - offsets.of[kResult], i64(N)));
     if (left == N) return inner.stride[k] == 1 ? Loaded::load_unaligned(from) : Loaded::gather(from, inner.stride[k]);
     // The run crosses the end of the innermost axis, and of a short one perhaps several times.
     typename Variable<k>::Type elements[N];
@@ -40,8 +43,8 @@ template <int N, int kCount = kVariables> struct Runs : Runs<N, kCount - 1> {
   static constexpr bool kVaries = Variable<k>::kKind >= kFlat;
   Vector<typename Variable<k>::Type, N> run;
 
-  DEVICE void load(const Args& a, i64 first) { load(a, first, locate(a.positions, first)); }
-  DEVICE void load(const Args& a, i64 first, const Offsets& offsets) {
+  DEVICE void load(const Operands& a, i64 first) { load(a, first, locate(a.positions, first)); }
+  DEVICE void load(const Operands& a, i64 first, const Offsets& offsets) {
     Runs<N, k>::load(a, first, offsets);
     if constexpr (kVaries) run = load_run<k, N>(a, first, offsets);
   }
@@ -51,7 +54,7 @@ template <int N, int kCount = kVariables> struct Runs : Runs<N, kCount - 1> {
   }
 };
 template <int N> struct Runs<N, 0> {
-  DEVICE void load(const Args&, i64, const Offsets&) {}
+  DEVICE void load(const Operands&, i64, const Offsets&) {}
   DEVICE void get(int, Acc (&)[kVariables]) const {}
 };
 
@@ -59,14 +62,24 @@ template <int N> struct Runs<N, 0> {
 struct Constants {
   Acc values[kVariables], scale;
 
-  DEVICE explicit Constants(const Args& a) {
-    for_indices<kVariables>([&](auto index) { values[decltype(index)::k] = constant_of<decltype(index)::k>(a); });
+  DEVICE explicit Constants(const Operands& a) {
+    for_indices<kVariables>([&](auto k) { values[k] = constant_of<k>(a); });
     scale = (a.upstream && !a.upstream_stride ? *a.upstream : a.assumed) * inverse_denominator(a);
   }
 };
 
-// Returns the sum of the run's losses.
-template <int N> DEVICE Acc process_run(const Args& a, Constants constants, const Runs<N>& runs, i64 first) {
+// What a few runs add to the ThreadSums.
+struct RunSums {
+  Acc loss, gradient[kVariables];
+
+  DEVICE void add_to(ThreadSums& sums) const {
+    sums.loss += loss;
+    for_indices<kVariables>([&](auto k) { sums.gradient[k] += gradient[k]; });
+  }
+};
+
+template <int N>
+DEVICE void process_run(const Operands& a, Constants constants, const Runs<N>& runs, i64 first, RunSums& sums) {
   Vector<Acc, N> upstream;
 #pragma unroll
   for (Acc& each : upstream.word) each = constants.scale;
@@ -75,26 +88,30 @@ template <int N> DEVICE Acc process_run(const Args& a, Constants constants, cons
     upstream = upstream.is_aligned(from) ? upstream.load(from, true) : upstream.gather(from, 1);
   }
 
-  // The first variable comes last, and its pass also yields the losses. So no intermediate value
-  // has to stay in a register from one pass to the next.
+  // The first variable comes last, and its pass also yields the losses and the learnt parameters' gradients, which
+  // share its work. So no intermediate value has to stay in a register from one pass to the next.
   Acc losses[N];
   for_indices<kVariables>([&](auto index) {
-    constexpr int k = kVariables - 1 - decltype(index)::k;
-    if (k != 0 && !gradient_of<k>(a)) return;
-    Acc slopes[N];
+    constexpr int k = kVariables - 1 - index;
+    if (k != 0 && (kIsLearnt<k> || !gradient_of<k>(a))) return;
+    Acc gradients[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       runs.get(i, constants.values);
       const real loss = loss_of(Duals(constants.values, k).of);
-      losses[i] = loss.value, slopes[i] = upstream.word[i] * loss.change;
+      losses[i] = loss.value, gradients[i] = upstream.word[i] * loss.change;
+      for_indices<k == 0 ? kVariables : 0>([&](auto learnt) {
+        if (!kIsLearnt<learnt>) return;
+        sums.gradient[learnt] += chain(loss_of(Duals(constants.values, learnt).of).change, upstream.word[i]);
+      });
     }
-    if (!gradient_of<k>(a)) return;
-    Vector<typename Variable<k>::GradType, N>::round(slopes).store(gradient_of<k>(a) + first);
+    if (kIsLearnt<k> || !gradient_of<k>(a)) return;
+    Vector<typename Variable<k>::GradType, N>::round(gradients).store(gradient_of<k>(a) + first);
     if (a.reduced) return;
     // A dropped loss may be NaN. Mending that afterwards costs a reduced loss no instruction.
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if (upstream.word[i] == 0 && slopes[i] != 0) put(gradient_of<k>(a) + first + i, Acc(0));
+      if (upstream.word[i] == 0 && gradients[i] != 0) put(gradient_of<k>(a) + first + i, Acc(0));
     }
   });
 
@@ -102,17 +119,17 @@ template <int N> DEVICE Acc process_run(const Args& a, Constants constants, cons
   Acc sum = 0;
 #pragma unroll
   for (const Acc loss : losses) sum += loss;
-  return sum;
+  sums.loss += sum;
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks) loss(const __grid_constant__ Args a) {
+extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks) loss(const __grid_constant__ Operands a) {
   if (gradient_is_ready(a)) return;
   constexpr int kApart = kThreads * kWidth, kStep = kUnroll * kApart;
   const Constants constants(a);
   const i64 whole = a.positions.count / kWidth * kWidth;
-  double loss_sum = 0;
+  ThreadSums sums = {};
   for (i64 block = in_order(a, blockIdx.x, gridDim.x); block * kSteps * kStep < whole; block += gridDim.x) {
-    Acc sum = 0;
+    RunSums some = {};
 #pragma unroll 1
     for (int step = 0; step < kSteps; ++step) {
       const i64 first = (block * kSteps + step) * kStep + threadIdx.x * kWidth;
@@ -123,15 +140,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks) loss(con
       }
 #pragma unroll
       for (int u = 0; u < kUnroll; ++u) {
-        if (first + u * kApart < whole) sum += process_run(a, constants, runs[u], first + u * kApart);
+        if (first + u * kApart < whole) process_run(a, constants, runs[u], first + u * kApart, some);
       }
     }
-    loss_sum += sum;
+    some.add_to(sums);
   }
   if (const i64 last = whole + threadIdx.x; blockIdx.x == 0 && last < a.positions.count) {
     Runs<1> one;
     one.load(a, last);
-    loss_sum += process_run(a, constants, one, last);
+    RunSums some = {};
+    process_run(a, constants, one, last, some);
+    some.add_to(sums);
   }
-  store_block_loss<false>(a, loss_sum);
+  sums.store<1, false>(a);
 }

@@ -6,7 +6,7 @@
 struct PlainSum {
   Acc sum;
 
-  struct Slope {
+  struct Derivative {
     Acc factor;
     DEVICE Acc operator()(Acc) const { return factor; }
   };
@@ -14,7 +14,7 @@ struct PlainSum {
   static DEVICE PlainSum of(Acc term, Acc) { return {term}; }
   DEVICE void merge(const PlainSum& other) { sum += other.sum; }
   DEVICE Acc value() const { return sum; }
-  DEVICE Slope slope(Acc factor) const { return {factor}; }
+  DEVICE Derivative derivative(Acc factor) const { return {factor}; }
 };
 
 // (part / whole)^power, and 1 where they are equal, whatever they and the power are.
@@ -31,7 +31,7 @@ DEVICE double share_to_the(double part, double whole, double power) {
 struct Norm {
   Acc top, sum, p;
 
-  struct Slope {
+  struct Derivative {
     Acc factor, top, p;
     DEVICE Acc operator()(Acc term) const {
       return term == 0 ? 0 : (term < 0 ? -factor : factor) * share_to_the(fabs(term), top, p - 1);
@@ -45,5 +45,5 @@ struct Norm {
     top = high.top, sum = high.sum + low.sum * share_to_the(low.top, high.top, p);
   }
   DEVICE Acc value() const { return top == 0 && sum == sum ? 0 : top * raised(sum, reciprocal(p)) + (sum - sum); }
-  DEVICE Slope slope(Acc factor) const { return {factor * raised(sum, reciprocal(p) - 1), top, p}; }
+  DEVICE Derivative derivative(Acc factor) const { return {factor * raised(sum, reciprocal(p) - 1), top, p}; }
 };

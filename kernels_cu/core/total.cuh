@@ -1,5 +1,4 @@
 // Adds up the losses of a main kernel's blocks: in its last block, or else in total.cu.
-// Needs the type Acc.
 #pragma once
 #include "core/reduce.cuh"
 
@@ -31,21 +30,21 @@ DEVICE bool is_last_block(u64* counter) {
   return true;
 }
 
-// Ends forward, with each thread's share of a reduced loss. `a.losses` gets a double from each block.
-// Given `a.total` it has room for a counter too, and the block that comes last does the work of
-// total_loss, with mean_of(a, sum). Which block that is changes nothing in the order of the sum.
-template <bool kOnlyFirstThread, class Args> DEVICE void store_block_loss(const Args& a, double loss) {
-  if (a.upstream || !a.reduced) return;
-  if constexpr (!kOnlyFirstThread) loss = block_reduce(loss, 0.0, Sum());
+// Takes a block's sum from its first thread, and leaves it in `sums`. If the grid `finishes` the sum, that has room for
+// a counter too, and the block that comes last calls write(total). Which block that is changes nothing in the order.
+template <class Write> DEVICE void sum_over_blocks(double sum, double* sums, bool finishes, Write write) {
   if (threadIdx.x >= 32) return;
-  double* sums = static_cast<double*>(a.losses);
-  if (!a.total || gridDim.x > 1) {
-    if (threadIdx.x == 0) sums[blockIdx.x] = loss;
-    if (!a.total) return;
+  if (!finishes || gridDim.x > 1) {
+    if (threadIdx.x == 0) sums[blockIdx.x] = sum;
+    if (!finishes) return;
     const int is_last = threadIdx.x == 0 && is_last_block(reinterpret_cast<u64*>(sums + gridDim.x));
     __syncwarp();
     if (!lanes_reduce<32>(is_last, Sum())) return;
-    loss = lanes_reduce<32>(sum_strided<8>(sums, gridDim.x, 32), Sum());
+    sum = lanes_reduce<32>(sum_strided<8>(sums, gridDim.x, 32), Sum());
   }
-  if (threadIdx.x == 0) *a.total = Acc(mean_of(a, loss));
+  if (threadIdx.x == 0) write(sum);
 }
+
+// Whether gradients that were written for an assumed upstream value are right. Zero never matches, since its sign would
+// not be seen.
+template <class T> DEVICE bool was_guessed(T upstream, T assumed) { return upstream == assumed && upstream != 0; }
