@@ -44,7 +44,14 @@ def _with_autograd(function: Function, workload: Workload, inputs: tuple[Tensor,
     if not leaves:
         return partial(function, *args, **keywords)
     upstreams = itertools.cycle(workload.upstreams(*inputs) or [None])
-    return lambda: torch.autograd.grad(function(*args, **keywords), leaves, next(upstreams))
+
+    def step() -> object:
+        """A list of upstream gradients is for the leading results."""
+        result, upstream = function(*args, **keywords), next(upstreams)
+        used = result[: len(upstream)] if isinstance(upstream, list) else result
+        return torch.autograd.grad(used, leaves, upstream)
+
+    return step
 
 
 def _on_cupy(workload: Workload, inputs: tuple[Tensor, ...]) -> Step:
@@ -58,7 +65,11 @@ def _on_cupy(workload: Workload, inputs: tuple[Tensor, ...]) -> Step:
         # vjp differentiates the positional arguments, so the others go by name.
         names, count = inspect.signature(workload.ours).parameters, workload.differentiated
         keywords = keywords | dict(list(zip(names, arrays, strict=False))[count:])
-        upstreams = itertools.cycle(list(map(cupy.from_dlpack, given)))
+        given = tree_map_only(Tensor, cupy.from_dlpack, given)
+        unused = [None] * len(cl.TokenStats._fields)
+        upstreams = itertools.cycle(
+            [[*each, *unused[len(each) :]] if isinstance(each, list) else each for each in given]
+        )
         return lambda: cl.vjp(workload.ours, *arrays[:count], **keywords)[1](next(upstreams))
     function = cl.value_and_grad(workload.ours, range(workload.differentiated))
     return partial(function, *arrays, **keywords)

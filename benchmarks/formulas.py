@@ -9,6 +9,7 @@ from torch import Tensor
 
 import cupy_losses as cl
 
+from . import twins
 from .workload import BF16, FP32, Function, Workload, label
 
 F = torch.nn.functional
@@ -37,6 +38,34 @@ class Formula(Workload):
 
     def floor_bytes(self, *inputs: Tensor) -> float:
         return inputs[0].nbytes * (2 + self.differentiated)
+
+
+@dataclass
+class Learnt(Formula):
+    """With two 0-d params after the inputs. All four get a gradient."""
+
+    def inputs(self) -> tuple[Tensor, ...]:
+        return *super().inputs(), *torch.tensor([1.5, 0.25], device="cuda")
+
+    def floor_bytes(self, *inputs: Tensor) -> float:
+        return 4 * inputs[0].nbytes
+
+
+@dataclass
+class OnSoftmax(Formula):
+    """Logits with the classes last, labels, and so many `extra` arrays shaped like those."""
+
+    extra: int = 0
+
+    def inputs(self) -> tuple[Tensor, ...]:
+        torch.manual_seed(0)
+        *positions, classes = self.shape
+        logits = torch.randn(self.shape, dtype=self.dtype, device="cuda")
+        extra = torch.randn(self.extra, *positions, device="cuda")
+        return logits, torch.randint(classes, positions, device="cuda"), *extra
+
+    def floor_bytes(self, *inputs: Tensor) -> float:
+        return 2 * inputs[0].nbytes
 
 
 @dataclass
@@ -87,7 +116,51 @@ COSINE = (
     ),
     _cosine_in_torch,
 )
-_LARGE = (65536, 4096)
+SCALED = (
+    "pointwise with learnt params",
+    cl.pointwise_loss("square(a * x + b - y)", inputs=("x", "y"), params={"a": 1.0, "b": 0.0}),
+    lambda x, y, a, b: (a * x + b - y).square().mean(),
+)
+SCALED_ROWS = (
+    "rowwise with learnt params",
+    cl.rowwise_loss(
+        sums={"d": "square(a * x - y)"},
+        value="sqrt(d) + square(b)",
+        inputs=("x", "y"),
+        params={"a": 1.0, "b": 0.0},
+    ),
+    lambda x, y, a, b: ((a * x - y).square().sum(-1).sqrt() + b * b).mean(),
+)
+
+
+def _with_bonus_in_torch(logits: Tensor, labels: Tensor) -> Tensor:
+    log_prob, entropy = twins.token_stats(logits, labels)
+    return (-log_prob - 0.01 * entropy).mean()
+
+
+def _poly1_in_torch(logits: Tensor, labels: Tensor) -> Tensor:
+    losses = F.cross_entropy(logits.float(), labels, reduction="none")
+    return (losses + 1 - (-losses).exp()).mean()
+
+
+def policy_in_torch(log_prob: Tensor, entropy: Tensor, old: Tensor, advantage: Tensor) -> Tensor:
+    ratio = (log_prob - old).exp()
+    gain = torch.minimum(advantage * ratio, advantage * ratio.clamp(0.8, 1.2))
+    return -gain - 0.01 * entropy
+
+
+WITH_BONUS = "entropy bonus", cl.softmax_loss("-log_prob - 0.01 * entropy"), _with_bonus_in_torch
+POLY1 = "poly-1", cl.softmax_loss("-log_prob + 1 - prob"), _poly1_in_torch
+POLICY = (
+    "clipped policy objective",
+    cl.softmax_loss(
+        """real ratio = exp(log_prob - old);
+        return -min(advantage * ratio, advantage * clamp(ratio, 0.8, 1.2)) - 0.01 * entropy;""",
+        inputs=("old", "advantage"),
+    ),
+    lambda x, tokens, *rest: policy_in_torch(*twins.token_stats(x, tokens), *rest).mean(),
+)
+_LARGE, _VOCABULARY = (65536, 4096), (8192, 128256)
 
 
 def _built_in(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Formula:
@@ -101,6 +174,13 @@ WORKLOADS = [
     Formula(*COSINE, (262144, 768), BF16, 2),
     Formula(*COSINE, (1048576, 100), FP32, 2),
     Formula(*COSINE, (4096, 50257), BF16, 2),
+    Learnt(*SCALED, _LARGE, FP32, 4),
+    Learnt(*SCALED_ROWS, _LARGE, BF16, 4),
+    OnSoftmax(*WITH_BONUS, _VOCABULARY, BF16),
+    OnSoftmax(*WITH_BONUS, (16384, 50257), BF16),
+    OnSoftmax(*POLICY, _VOCABULARY, BF16, extra=2),
+    OnSoftmax(*POLY1, (65536, 1000), FP32),
+    OnSoftmax(*POLY1, (256, 1000), FP32),
     *(
         _built_in(name, _LARGE, BF16)
         for name in ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")

@@ -94,6 +94,31 @@ class OnLogits(Workload):
         return (3 if self.op == "token_log_probs" else 2) * logits.nbytes + other.nbytes
 
 
+@dataclass
+class TokenStats(OnLogits):
+    """Backward takes an upstream gradient for the log-probabilities and for the entropy."""
+
+    tokens: int = 0  # for each position; 0 is one, without an axis of its own
+
+    def __post_init__(self) -> None:
+        self.ours, self.in_torch = cl.token_stats, twins.token_stats
+
+    @property
+    def name(self) -> str:
+        return super().name + f", {self.tokens} tokens" * bool(self.tokens)
+
+    def inputs(self) -> tuple[Tensor, ...]:
+        logits, tokens = super().inputs()
+        several = torch.randint(self.shape[-1], (*tokens.shape, self.tokens), device="cuda")
+        return logits, several if self.tokens else tokens
+
+    def upstreams(self, logits: Tensor, other: Tensor) -> list[Any]:
+        return [[torch.rand(shape, device="cuda") for shape in (other.shape, self.shape[:-1])]]
+
+    def floor_bytes(self, logits: Tensor, other: Tensor) -> float:
+        return 3 * logits.nbytes
+
+
 _LLAMA = (8192, 4096, 128256)
 
 WORKLOADS = [
@@ -112,5 +137,7 @@ WORKLOADS = [
     OnLogits("jsd_with_logits", (16384, 32000)),
     OnLogits("kl_div_with_logits", (256, 1000), FP32),
     OnLogits("token_log_probs", (4, 2048, 151936), options={"temperature": 0.7}),
+    TokenStats("token_stats", (4, 2048, 151936), options={"temperature": 0.7}),
+    TokenStats("token_stats", (8192, 128256), tokens=64),
     OnLogits("causal_lm_loss", (4, 2048, 128256)),
 ]

@@ -177,6 +177,12 @@ def token_log_probs(logits: Tensor, tokens: Tensor, temperature: float = 1.0) ->
     return _log_softmax(logits, temperature).gather(-1, tokens.long()[..., None])[..., 0]
 
 
+def token_stats(logits: Tensor, tokens: Tensor, temperature: float = 1.0) -> tuple[Tensor, ...]:
+    logs = _log_softmax(logits, temperature)
+    picked = logs.gather(-1, tokens.view(*logits.shape[:-1], -1)).view(tokens.shape)
+    return picked, -(logs.exp() * logs).sum(-1)
+
+
 def causal_lm_loss(logits: Tensor, labels: Tensor) -> Tensor:
     """As transformers does it."""
     following = F.pad(labels.long(), (0, 1), value=-100)[..., 1:]

@@ -58,7 +58,16 @@ namespace softmax {
 using Args = SoftmaxOperands;
 using Totals = SoftmaxTotals;
 
-DEVICE Tanh<Acc> capped(const Args& a, Acc x) { return kCapped ? a.cap(x) : Tanh<Acc>{x, 1}; }
+// Equal logits stay equal unless kInPairs.
+template <bool kInPairs, int N> struct Capped {
+  Tanh<Acc> of[N];
+
+  DEVICE Capped(const Args& a, const Acc (&x)[N]) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) of[i] = {x[i], 1};
+    if constexpr (kCapped) a.cap.apply<kInPairs>(x, of);
+  }
+};
 
 // A temperature divides the differences of logits, which unlike the logits hold no huge offset.
 DEVICE Acc tempered(const Args& a, Acc difference) { return kTempered ? difference * a.sharpness : difference; }
@@ -147,7 +156,10 @@ template <class S, class First> struct StatsOf : First {
 
   template <class F> DEVICE void add(const Args& a, const Position& at, const F& fragment) {
     constexpr int N = F::kSize;
+    const Capped<!kCountsTop, N> capped(a, fragment.value[0]);
     Acc z[N], top = max;
+#pragma unroll
+    for (int i = 0; i < N; ++i) z[i] = capped.of[i].value;
     const auto pick = [&](bool masks) {
       fragment.find(at.label, [&](int i, bool found) {
         const Acc own = z[i];
@@ -155,8 +167,6 @@ template <class S, class First> struct StatsOf : First {
         z[i] = masks && found ? -infinity<Acc>() : own;
       });
     };
-#pragma unroll
-    for (int i = 0; i < N; ++i) z[i] = capped(a, fragment.value[0][i]).value;
     if constexpr (kOthers) pick(true);
 #pragma unroll
     for (int i = 0; i < N; ++i) top = maximum(top, z[i]);
@@ -179,8 +189,9 @@ template <class S, class First> struct StatsOf : First {
       if constexpr (kCountsTop) {
         count(a, more, z[i]);
       } else {
-        const Acc e = exponential(tempered(a, z[i] - max));
-        if (kSkips && fragment.is(i, at.label)) sums.picked += z[i];
+        // Read inside the branch, z[i] would become z[label], and move to local memory.
+        const Acc own = z[i], e = exponential(tempered(a, own - max));
+        if (kSkips && fragment.is(i, at.label)) sums.picked += own;
         else more.others += e;
       }
     }
@@ -283,12 +294,12 @@ struct Gradient {
   // Those of an ignored position are 0 whatever it holds.
   template <bool kMayBeIgnored, class F> DEVICE void apply(const Args& a, F& fragment, ThreadSums&) const {
     constexpr int N = F::kSize;
-    Acc(&x)[N] = fragment.value[0], (&y)[N] = fragment.value[kArrays - 1], cap_slope[N];
+    Acc(&x)[N] = fragment.value[0], (&y)[N] = fragment.value[kArrays - 1];
+    const Capped<!kSoft, N> capped(a, x);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const Tanh<Acc> z = capped(a, x[i]);
+      const Tanh<Acc> z = capped.of[i];
       const Acc below = tempered(a, z.value - max), target = y[i];
-      cap_slope[i] = z.slope;
       x[i] = (kEntropy ? per_exp + per_below * maximum(below, kFarBelow) : per_exp) * exponential(below);
       if (!kHasMasses || !fragment.has(i)) continue;
       const Acc own = masses.of(a, fragment.column(i), target);
@@ -307,7 +318,7 @@ struct Gradient {
     } else {
       if constexpr (kPicksLabel) fragment.find(label, [&](int i, bool found) { x[i] = found ? at_label : x[i]; });
 #pragma unroll
-      for (int i = 0; i < N; ++i) x[i] = kMayBeIgnored && label < 0 ? 0 : x[i] * cap_slope[i];
+      for (int i = 0; i < N; ++i) x[i] = kMayBeIgnored && label < 0 ? 0 : x[i] * capped.of[i].slope;
     }
   }
 };
