@@ -93,7 +93,7 @@ DEVICE void process_run(const Operands& a, Constants constants, const Runs<N>& r
   Acc losses[N];
   for_indices<kVariables>([&](auto index) {
     constexpr int k = kVariables - 1 - index;
-    if (k != 0 && (kIsLearnt<k> || !gradient_of<k>(a))) return;
+    if (k != 0 && (!gradient_of<k>(a) || kIsLearnt<k>)) return;
     Acc gradients[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) {
@@ -105,7 +105,7 @@ DEVICE void process_run(const Operands& a, Constants constants, const Runs<N>& r
         sums.gradient[learnt] += chain(loss_of(Duals(constants.values, learnt).of).change, upstream.word[i]);
       });
     }
-    if (kIsLearnt<k> || !gradient_of<k>(a)) return;
+    if (!gradient_of<k>(a) || kIsLearnt<k>) return;
     Vector<typename Variable<k>::GradType, N>::round(gradients).store(gradient_of<k>(a) + first);
     if (a.reduced) return;
     // A dropped loss may be NaN. Mending that afterwards costs a reduced loss no instruction.
