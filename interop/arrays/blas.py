@@ -9,7 +9,8 @@ On the host NumPy does it.
 from __future__ import annotations
 
 import ctypes
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,7 +69,7 @@ def blas_for(context: Context, stream: Stream, setting: str) -> Blas:
     return Blas(library, handle, bool(tf32) and context.device.limits.compute_capability >= (8, 0))
 
 
-def _require_success(status: int, what: object) -> None:
+def _require_success(status: int, what: str) -> None:
     if status:
         raise RuntimeError(f"cuBLAS gave status {status} for {what}")
 
@@ -76,10 +77,14 @@ def _require_success(status: int, what: object) -> None:
 class Product:
     """out = left @ right, or with `adds` out += left @ right, rounded once.
 
-    Each spec is a `matrix`, and `left` and `right` may be `transposed`.
+    Each spec is a `matrix`, and `left` and `right` may be `transposed`. `setting` is as in
+    `Backend.allows_tf32`, one for a whole plan.
     """
 
-    def __init__(self, out: Spec, left: Spec, right: Spec, adds: bool = False) -> None:
+    def __init__(
+        self, context: Context, out: Spec, left: Spec, right: Spec, adds: bool, setting: str
+    ) -> None:
+        self._context, self._setting = context, setting
         self._specs, self._adds = (out, left, right), adds
         self._is_empty = 0 in out.shape or (adds and 0 in left.shape)
         is_double, i32, i64 = out.dtype == "float64", ctypes.c_int, ctypes.c_int64
@@ -100,29 +105,30 @@ class Product:
         exact = _COMPUTE_64F if is_double else _COMPUTE_32F
         self._compute = exact, _COMPUTE_TF32 if left.dtype == "float32" else exact
 
-    def __call__(self, blas: Blas, out: int, left: int, right: int) -> None:
-        (library, handle, tf32), (head, a, b, c), at = blas, self._between, ctypes.c_void_p
+    def ready(self, frame: Frame) -> Callable[[], object]:
+        """With a call's addresses. It returns cuBLAS's status."""
         if self._is_empty:
-            return
+            return int
+        frame.blas = frame.blas or blas_for(self._context, frame.values[0], self._setting)
+        (library, handle, tf32), (head, a, b, c), at = frame.blas, self._between, ctypes.c_void_p
+        out, left, right = addresses = [frame[spec] for spec in self._specs]
         if library is None:
-            _on_the_host(self._adds, *map(_view, self._specs, (out, left, right)))
-        elif status := library.cublasGemmStridedBatchedEx_64(
-            handle, *head, at(right), *a, at(left), *b, at(out), *c, self._compute[tf32], _ANY_WAY
-        ):
-            _require_success(status, f"a product of {self._specs}")
+            return partial(_on_the_host, self._adds, *map(_view, self._specs, addresses))
+        arguments = *head, at(right), *a, at(left), *b, at(out), *c, self._compute[tf32], _ANY_WAY
+        return partial(library.cublasGemmStridedBatchedEx_64, handle, *arguments)
+
+    def require_success(self, status: object) -> None:
+        if status:
+            raise RuntimeError(f"cuBLAS gave status {status} for a product of {self._specs}")
+
+    def __call__(self, frame: Frame) -> None:
+        self.require_success(self.ready(frame)())
 
 
 def multiply(
     plan: Plan, out: Spec, left: Spec, right: Spec, adds: bool = False, setting: str = "matmul"
 ) -> None:
-    """A Product as a step. `setting` is as in `Backend.allows_tf32`, one for a whole plan."""
-    product, context = Product(out, left, right, adds), plan.context
-
-    def step(frame: Frame) -> None:
-        frame.blas = frame.blas or blas_for(context, frame.values[0], setting)
-        product(frame.blas, frame[out], frame[left], frame[right])
-
-    plan.do(step)
+    plan.do(Product(plan.context, out, left, right, adds, setting))
 
 
 def multiply_along(

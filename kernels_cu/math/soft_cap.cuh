@@ -9,21 +9,40 @@ struct SoftCap {
   Acc cap, inverse;
   Acc bits;  // -2 log2(e) / cap
 
+  DEVICE Tanh<Acc> operator()(Acc x) const {
+    Tanh<Acc> z;
+    if constexpr (kCoarseCap) {
+      const Acc decay = power_of_two(fabs(x) * bits);
+      z = from(decay, reciprocal(halfway_to_one(decay))), z.value = copysign(z.value, x);
+    } else {
+      z = hyperbolic_tangent(x * inverse), z.value *= cap;
+    }
+    return {x == -infinity<Acc>() ? x : z.value, z.slope};
+  }
+
   // The unit for exponentials and reciprocals is what bounds a capped loss. With kInPairs two logits share a
   // reciprocal, at the price that the last bit of each depends on the other.
   template <bool kInPairs, int N> DEVICE void apply(const Acc (&x)[N], Tanh<Acc> (&z)[N]) const {
-    Acc decay[N], mean[N];
+    if constexpr (kCoarseCap && kInPairs && N % 2 == 0) {
+      Acc largest = 0;
 #pragma unroll
-    for (int i = 0; i < N; ++i) decay[i] = power_of_two(fabs(x[i]) * bits), mean[i] = fma(decay[i], Acc(0.5), Acc(0.5));
+      for (int i = 0; i < N; ++i) largest = maximum(largest, fabs(x[i]));
+      if (largest <= 16 * cap) {  // so none is masked, and no product overflows
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if constexpr (kCoarseCap) {
-        const Acc other = kInPairs && N % 2 == 0 ? mean[i ^ 1] : 1, share = reciprocal(mean[i] * other) * other;
-        z[i] = {copysign(cap * share - cap, x[i]), decay[i] * share * share};
-      } else {
-        z[i] = hyperbolic_tangent(x[i] * inverse), z[i].value *= cap;
+        for (int i = 0; i < N; i += 2) {
+          const Acc one = power_of_two(x[i] * bits), other = power_of_two(x[i + 1] * bits);
+          const Acc both = reciprocal(halfway_to_one(one) * halfway_to_one(other));
+          z[i] = from(one, both * halfway_to_one(other)), z[i + 1] = from(other, both * halfway_to_one(one));
+        }
+        return;
       }
-      z[i].value = x[i] == -infinity<Acc>() ? x[i] : z[i].value;
     }
+#pragma unroll
+    for (int i = 0; i < N; ++i) z[i] = (*this)(x[i]);
   }
+
+  static DEVICE Acc halfway_to_one(Acc x) { return fma(x, Acc(0.5), Acc(0.5)); }
+
+  // With decay = exp(-2 x / cap), and share = 2 / (1 + decay).
+  DEVICE Tanh<Acc> from(Acc decay, Acc share) const { return {cap * share - cap, decay * share * share}; }
 };

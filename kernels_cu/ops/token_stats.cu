@@ -74,7 +74,8 @@ struct Token {
   int label;
 
   DEVICE Tanh<Acc> logit(const TokenStatsArgs& a) const {
-    return softmax::Capped<false, 1>(a, {widen(input_of<0>(a)[offsets.of[0] + label * a.column_stride[0]])}).of[0];
+    const Acc x = widen(input_of<0>(a)[offsets.of[0] + label * a.column_stride[0]]);
+    return kCapped ? a.cap(x) : Tanh<Acc>{x, 1};
   }
   DEVICE SoftmaxTotals totals(const TokenStatsArgs& a) const {
     SoftmaxTotals totals = a.totals[position];

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ...engine.schedules.layout import ceil_div, grid_for, resident_blocks, shared_room
-from ...interop.arrays.blas import multiply, transposed
+from ...interop.arrays.blas import Product, transposed
 from ...interop.plan import Frame, Plan
 from ...interop.spec import ITEMSIZE, Spec, dense
 from ...kernels_cu.runtime.arguments import Slot, Value
@@ -141,14 +141,15 @@ def _by_steps(plan: Plan, name: str, layer: Layer, fields: Fields) -> None:
         states=states,
         **fields,
     )
-    between, weights = plan.nested(), plan.saved["recurrent_weights"]
+    weights = plan.saved["recurrent_weights"]
     weights = weights if plan.is_backward else transposed(weights)
-    multiply(between, received, offered, weights, setting="rnn")
+    product = Product(plan.context, received, offered, weights, adds=False, setting="rnn")
 
     def run(frame: Frame) -> None:
-        for turn in range(layer.steps + 1):
-            if turn:
-                between.run(frame)
-            launch((*frame.values, turn))
+        multiply, values = product.ready(frame), [*frame.values, 0]
+        launch(values)
+        for values[-1] in range(1, layer.steps + 1):
+            product.require_success(multiply())
+            launch(values)
 
     plan.do(run)
