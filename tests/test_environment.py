@@ -16,9 +16,11 @@ import cupy_losses as cl
 from cupy_losses import nn
 from cupy_losses.interop.arrays import blas
 from cupy_losses.interop.context import Context
+from cupy_losses.interop.plan import Frame
 from cupy_losses.interop.spec import dense
 from cupy_losses.interop.torch import OLDEST_TORCH
 from cupy_losses.interop.torch.backend import TorchBackend
+from cupy_losses.kernels_cu.runtime.arguments import Slot
 from cupy_losses.kernels_cu.runtime.limits import DeviceLimits, require_supported
 from tests.backends import CUPY, needs_gpu
 from tests.custom.test_kernel import SOURCE
@@ -85,16 +87,16 @@ def test_a_handle_goes_to_the_cublas_that_made_it(tmp_path, monkeypatch):
         command = ["c++", "-shared", "-fPIC", f"-Wl,-soname,{name}", "-xc++", "-", "-o", name]
         subprocess.run(command, input=source, text=True, cwd=tmp_path, check=True)
         ctypes.CDLL(tmp_path / name)
-    square = dense((1, 2, 2), "float32")
+    square = dense((1, 2, 2), "float32")._replace(at=Slot(0))
     monkeypatch.setattr(TorchBackend, "blas_handle", lambda *_: 1)
     monkeypatch.setattr(TorchBackend, "allows_tf32", lambda *_: True)
     for version, capability in ((98, (7, 5)), (99, (8, 0))):
         monkeypatch.setattr(torch.version, "cuda", f"{version}.1")
         limits = replace(DeviceLimits("a card"), compute_capability=capability)
-        found = blas.blas_for(Context(TorchBackend(), 0, SimpleNamespace(limits=limits)), 0, "rnn")
-        assert found.tf32 == (capability >= (8, 0))
+        context = Context(TorchBackend(), 0, SimpleNamespace(limits=limits))
+        assert blas.blas_for(context, 0, "rnn").tf32 == (capability >= (8, 0))
         with pytest.raises(RuntimeError, match=f"status {version}"):
-            blas.Product(square, square, square)(found, 0, 0, 0)
+            blas.Product(context, square, square, square, False, "rnn")(Frame((0,), (), None))
 
 
 @needs_gpu
