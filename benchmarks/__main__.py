@@ -8,12 +8,22 @@ import sys
 
 import torch
 
-from . import contrast, cross_entropy, formulas, language, ranking, segmentation, timing
+from . import (
+    contrast,
+    cross_entropy,
+    formulas,
+    language,
+    output_layers,
+    ranking,
+    segmentation,
+    timing,
+)
 from .contenders import CONTENDERS, step_of
 from .workload import Workload
 
 WORKLOADS = [*cross_entropy.WORKLOADS, *formulas.WORKLOADS, *contrast.WORKLOADS]
 WORKLOADS += [*ranking.WORKLOADS, *segmentation.WORKLOADS, *language.WORKLOADS]
+WORKLOADS += output_layers.WORKLOADS
 
 
 def measure(workload: Workload, names: list[str], rate: float) -> list[str]:

@@ -16,7 +16,8 @@ import cupy_losses as cl
 from .timing import Step
 from .workload import Function, Workload
 
-_PEERS = {"liger": "liger_kernel", "quack": "quack", "monai": "monai", "monai-compiled": "monai"}
+_PEERS = {"liger": "liger_kernel", "quack": "quack", "trl": "trl"}
+_PEERS |= {"monai": "monai", "monai-compiled": "monai"}
 
 CONTENDERS = ["ours", "ours-cupy", "ours-compiled", "torch", "torch-compiled"]
 CONTENDERS += [name for name, module in _PEERS.items() if find_spec(module)]
@@ -25,7 +26,7 @@ CONTENDERS += [name for name, module in _PEERS.items() if find_spec(module)]
 def step_of(contender: str, workload: Workload, inputs: tuple[Tensor, ...]) -> Step | None:
     """None where the contender has no such op."""
     if contender == "ours-cupy":
-        return _on_cupy(workload, inputs)
+        return _on_cupy(workload, inputs) if workload.is_one_op else None
     if contender in _PEERS:
         peer = workload.peers().get(contender.removesuffix("-compiled"))
         if peer and contender.endswith("compiled"):

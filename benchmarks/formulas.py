@@ -45,7 +45,7 @@ class Learnt(Formula):
     """With two 0-d params after the inputs. All four get a gradient."""
 
     def inputs(self) -> tuple[Tensor, ...]:
-        return *super().inputs(), *torch.tensor([1.5, 0.25], device="cuda")
+        return *super().inputs(), *(torch.tensor(each, device="cuda") for each in (1.5, 0.25))
 
     def floor_bytes(self, *inputs: Tensor) -> float:
         return 4 * inputs[0].nbytes

@@ -28,6 +28,7 @@ class Workload(ABC):
     ours: Function
     in_torch: Function
     differentiated: int = 1  # how many of the leading inputs get a gradient; with 0, no backward
+    is_one_op: bool = True  # and so runs on CuPy arrays too
     least_calls: int = 40  # in a batch that is timed
 
     @property

@@ -5,14 +5,16 @@ Importing this package imports neither torch nor CuPy. The torch modules are in 
 
 from . import _stored
 from .custom.diagnostics import Timing, benchmark, device_limits
-from .custom.formulas import pointwise_loss, rowwise_loss, softmax_loss
+from .custom.formulas import pointwise_loss, rowwise_loss
 from .custom.gradient_check import GradientError, check_gradients
 from .custom.kernel import Kernel
+from .custom.softmax_formulas import softmax_loss
 from .custom.two_kernels import define_op
 from .interop.mailbox import raise_pending_errors
 from .interop.transforms import value_and_grad, vjp
 from .kernels_cu.runtime.limits import DeviceLimits, LaunchConfigError
 from .kernels_cu.runtime.sources import CompileError
+from .models import fuse_lm_head
 from .ops.classification import cross_entropy
 from .ops.elementwise import (
     binary_cross_entropy_with_logits,
@@ -24,6 +26,8 @@ from .ops.elementwise import (
 from .ops.images.global_contrast import global_contrast
 from .ops.language.causal import causal_lm_loss
 from .ops.language.distillation import jsd_with_logits, kl_div_with_logits
+from .ops.language.linear_distillation import linear_jsd, linear_kl_div
+from .ops.language.linear_tokens import linear_token_stats
 from .ops.language.output_layer import linear_cross_entropy
 from .ops.language.tokens import TokenStats, token_log_probs, token_stats
 from .ops.language.vocab_parallel import vocab_parallel_cross_entropy
@@ -67,6 +71,7 @@ __all__ = [
     "dice_cross_entropy",
     "dice_loss",
     "focal_loss",
+    "fuse_lm_head",
     "global_contrast",
     "gru",
     "huber_loss",
@@ -76,6 +81,9 @@ __all__ = [
     "l1_loss",
     "linear",
     "linear_cross_entropy",
+    "linear_jsd",
+    "linear_kl_div",
+    "linear_token_stats",
     "lstm",
     "margin_ranking_loss",
     "mse_loss",

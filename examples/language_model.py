@@ -1,18 +1,22 @@
-"""A small transformers model with a large vocabulary, trained with its stock loss, with our hook,
-and with our fused output layer: `python -m examples.language_model`. It learns to answer questions,
-which by default are synthetic."""
+"""A small Llama with a large vocabulary under Trainer: `python -m examples.language_model`.
+
+It trains with its stock loss, with `fuse_lm_head`, and with Liger's fused loss if that is there. It
+learns to answer questions, which by default are synthetic."""
 
 import argparse
+import gc
+import tempfile
 import time
 import zlib
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
+from transformers.trainer_callback import PrinterCallback
 
 import cupy_losses as cl
 
@@ -21,21 +25,20 @@ from . import question_answers
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WARM_UP = 5
 
-Loss = Callable[[LlamaForCausalLM, Tensor, Tensor], Tensor]
+
+def with_liger(model: LlamaForCausalLM) -> None:
+    """Only its loss."""
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    apply_liger_kernel_to_llama(rope=False, rms_norm=False, swiglu=False, model=model)
 
 
-def stock(model: LlamaForCausalLM, tokens: Tensor, labels: Tensor) -> Tensor:
-    return model(tokens, labels=labels).loss
-
-
-def hook(model: LlamaForCausalLM, tokens: Tensor, labels: Tensor) -> Tensor:
-    model.loss_function = cl.causal_lm_loss
-    return model(tokens, labels=labels).loss
-
-
-def fused(model: LlamaForCausalLM, tokens: Tensor, labels: Tensor) -> Tensor:
-    hidden = model.model(tokens).last_hidden_state
-    return cl.linear_cross_entropy(hidden[:, :-1], model.lm_head.weight, labels[:, 1:])
+CHANGES: dict[str, Callable[[LlamaForCausalLM], object]] = {
+    "stock": lambda model: model,
+    "fuse_lm_head": cl.fuse_lm_head,
+}
+if DEVICE == "cuda" and find_spec("liger_kernel"):
+    CHANGES["Liger"] = with_liger
 
 
 def token_stream(pairs: list[question_answers.Pair], vocabulary: int) -> tuple[Tensor, Tensor]:
@@ -43,11 +46,11 @@ def token_stream(pairs: list[question_answers.Pair], vocabulary: int) -> tuple[T
     words = [(word, part) for pair in pairs for part in (0, 1) for word in pair[1 + part]]
     tokens = torch.tensor([zlib.crc32(word.encode()) % vocabulary for word, _ in words])
     is_answer = torch.tensor([part == 1 for _, part in words])
-    return tokens.to(DEVICE), tokens.masked_fill(~is_answer, -100).to(DEVICE)
+    return tokens, tokens.masked_fill(~is_answer, -100)
 
 
 class Run(NamedTuple):
-    losses: Tensor
+    losses: Tensor  # the mean of each fifth of the steps
     tokens_per_second: float
     peak_mib: float | None
 
@@ -58,7 +61,15 @@ def now() -> float:
     return time.perf_counter()
 
 
-def train(loss_of: Loss, tokens: Tensor, labels: Tensor, options: argparse.Namespace) -> Run:
+class Clock(TrainerCallback):
+    def on_step_end(self, arguments: Any, state: Any, *_: Any, **__: Any) -> None:
+        if state.global_step == WARM_UP:
+            self.start = now()
+        if state.global_step == state.max_steps:
+            self.seconds = now() - self.start
+
+
+def train(name: str, tokens: Tensor, labels: Tensor, options: argparse.Namespace) -> Run:
     torch.manual_seed(0)
     config = LlamaConfig(
         vocab_size=options.vocabulary,
@@ -70,26 +81,36 @@ def train(loss_of: Loss, tokens: Tensor, labels: Tensor, options: argparse.Names
     )
     with torch.device(DEVICE):
         model = LlamaForCausalLM(config)
-        starts = torch.randint(len(tokens) - options.length + 1, (options.steps, options.batch, 1))
-        window = torch.arange(options.length)
-    optimizer = torch.optim.AdamW(model.parameters(), options.rate, fused=True)
+    CHANGES[name](model)
+    starts = torch.randint(len(tokens) - options.length + 1, (options.steps * options.batch, 1))
+    windows = starts + torch.arange(options.length)
+    examples = [{"input_ids": tokens[window], "labels": labels[window]} for window in windows]
+    gc.collect()  # the last run's model
     if DEVICE == "cuda":
         torch.cuda.reset_peak_memory_stats()
 
-    losses, start = [], now()
-    for step, first in enumerate(tqdm(starts, loss_of.__name__, leave=False, disable=None)):
-        if step == WARM_UP:
-            start = now()
-        optimizer.param_groups[0]["lr"] = options.rate * min(10 * (step + 1) / options.steps, 1)
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
-            loss = loss_of(model, tokens[first + window], labels[first + window])
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.detach())
-    speed = (options.steps - WARM_UP) * options.batch * options.length / (now() - start)
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = TrainingArguments(
+            folder,
+            per_device_train_batch_size=options.batch,
+            max_steps=options.steps,
+            learning_rate=options.rate,
+            lr_scheduler_type="constant_with_warmup",
+            warmup_steps=options.steps // 10,
+            bf16=DEVICE == "cuda",
+            logging_steps=options.steps // 5,
+            logging_nan_inf_filter=False,  # which would wait for the GPU at every step
+            save_strategy="no",
+            dataloader_pin_memory=DEVICE == "cuda",
+            disable_tqdm=True,
+        )
+        trainer = Trainer(model, arguments, train_dataset=examples, callbacks=[clock := Clock()])
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+    losses = torch.tensor([log["loss"] for log in trainer.state.log_history if "loss" in log][:5])
+    speed = (options.steps - WARM_UP) * options.batch * options.length / clock.seconds
     peak = torch.cuda.max_memory_allocated() / 2**20 if DEVICE == "cuda" else None
-    return Run(torch.stack(losses).cpu(), speed, peak)
+    return Run(losses, speed, peak)
 
 
 def parse() -> tuple[argparse.Namespace, Tensor, Tensor]:
@@ -119,13 +140,13 @@ def parse() -> tuple[argparse.Namespace, Tensor, Tensor]:
 
 def main() -> None:
     options, tokens, labels = parse()
-    runs = {each.__name__: train(each, tokens, labels, options) for each in (stock, hook, fused)}
-    steps = torch.linspace(0, options.steps - 1, 5).long()
-    heads = [f"step {step + 1}" for step in steps] + ["largest gap", "tokens/s", "peak MiB"]
+    runs = {name: train(name, tokens, labels, options) for name in CHANGES}
+    heads = [f"to step {options.steps // 5 * part}" for part in range(1, 6)]
+    heads += "largest gap", "tokens/s", "peak MiB"
     print("| loss |", " | ".join(heads), "|\n|---|" + "--:|" * len(heads))
     for name, (losses, speed, peak) in runs.items():
         gap = (losses - runs["stock"].losses).abs().max()
-        cells = [*(f"{loss:.4f}" for loss in losses[steps]), f"{gap:.4f}", f"{speed:.0f}"]
+        cells = [*(f"{loss:.4f}" for loss in losses), f"{gap:.4f}", f"{speed:.0f}"]
         print(f"| {name} |", " | ".join(cells), f"| {'' if peak is None else round(peak)} |")
 
 

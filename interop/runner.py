@@ -41,9 +41,9 @@ class Memo:
     has_run = False
 
     @classmethod
-    def lending(cls, early: Sequence[Array]) -> Memo:
+    def lending(cls, early: Sequence[Array], note: Any) -> Memo:
         memo = cls()
-        memo.early, memo.is_lent = early, True
+        memo.early, memo.is_lent, memo.note = early, True, note
         return memo
 
 

@@ -9,8 +9,11 @@ from tests.reference import cross_entropy
 F = torch.nn.functional
 
 
-def linear_cross_entropy(input, matrix, target, linear_bias=None, *, ignore_index=None, **options):
-    logits = F.linear(input, matrix, linear_bias)
+def linear_cross_entropy(
+    input, matrix, target, linear_bias=None, *, ignore_index=None, softcap=None, temperature=1,
+    **options,
+):  # fmt: skip
+    logits = _capped(F.linear(input, matrix, linear_bias), softcap) / temperature
     ignore_index = -100 if ignore_index is None else ignore_index
     return cross_entropy(logits, target, class_dim=-1, ignore_index=ignore_index, **options)
 
@@ -58,3 +61,36 @@ def token_log_probs(logits, tokens, **options):
 def causal_lm_loss(logits, labels, vocab_size=None, num_items_in_batch=None, **options):
     predicted, following = logits[..., :-1, :].flatten(0, -2), labels[..., 1:].flatten()
     return cross_entropy(predicted, following, normalizer=num_items_in_batch, **options)
+
+
+def _capped(logits, cap):
+    return cap * (logits / cap).tanh() if cap else logits
+
+
+def linear_token_stats(input, matrix, tokens, linear_bias=None, **options):
+    return token_stats(F.linear(input, matrix, linear_bias), tokens, **options)
+
+
+def linear_jsd(
+    student_input, student_weight, teacher_input, teacher_weight, student_bias=None,
+    teacher_bias=None, *, softcap=None, student_softcap=None, teacher_softcap=None, chunk_rows=None,
+    check=None, **options,
+):  # fmt: skip
+    student = F.linear(student_input, student_weight, student_bias)
+    teacher = F.linear(teacher_input, teacher_weight, teacher_bias)
+    caps = student_softcap or softcap, teacher_softcap or softcap
+    return jsd_with_logits(*map(_capped, (student, teacher), caps), **options)
+
+
+def linear_kl_div(*args, **options):
+    return linear_jsd(*args, beta=0, **options)
+
+
+def on_a_layer(reference, inputs=0):
+    """That of a formula's `linear`."""
+
+    def of_the_layer(input, matrix, target, *rest, chunk_rows=None, **options):
+        logits = F.linear(input, matrix, *rest[inputs:][:1])
+        return reference(logits, target, *rest[:inputs], class_dim=-1, **options)
+
+    return of_the_layer

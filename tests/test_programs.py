@@ -155,7 +155,7 @@ def test_language_model():
     sizes = "--steps=20", "--batch=4", "--length=16", "--vocabulary=500", "--width=64", "--layers=1"
     output = python("-m", "examples.language_model", *sizes, "--rate=0.01")
     rows = [line.split("|")[2:8] for line in output.splitlines()[2:]]
-    assert len(rows) == 3
+    assert len(rows) >= 2
     for first, *_, last, gap in (map(float, row) for row in rows):
         assert last < first - 1
         assert gap < 0.05

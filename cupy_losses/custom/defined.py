@@ -58,6 +58,8 @@ class DefinedOp:
 
     The `params` among the keywords may follow the inputs by position, for `vjp` to reach them."""
 
+    linear: DefinedOp  # of a `softmax_loss`
+
     def __init__(
         self,
         op: AnyOp,

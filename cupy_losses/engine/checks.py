@@ -102,6 +102,7 @@ Factor = Annotated[float, between(0, LARGEST_OPTION)]
 Temperature = Annotated[float, temperature]
 Cap = Annotated[float | None, none_or(between(1e-30, LARGEST_OPTION))]
 ReductionName = Annotated[str, among(REDUCTIONS)]
+ChunkRows = Annotated[int | None, none_or(at_least(1))]
 CheckMode = Annotated[str, among(CHECKS)]
 
 
@@ -137,10 +138,10 @@ def require_integers(name: str, spec: Spec) -> None:
     require_dtype(name, spec, INTEGERS, "integer labels")
 
 
-def require_type_of(input: Spec, others: Mapping[str, Spec | None]) -> None:
+def require_type_of(input: Spec, others: Mapping[str, Spec | None], of: str = "input") -> None:
     for name, spec in others.items():
         if spec is not None:
-            require_dtype(name, spec, (input.dtype,), f"{input.dtype}, like input")
+            require_dtype(name, spec, (input.dtype,), f"{input.dtype}, like {of}")
 
 
 def require_lengths(lengths: Spec | None, shape: tuple[int, ...]) -> None:

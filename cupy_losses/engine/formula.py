@@ -21,6 +21,7 @@ from ..interop.spec import (
     is_laid_out_like,
     memory_order,
 )
+from ..kernels_cu.runtime.arguments import Value
 from . import checks, schedules
 from .loss_kernel import LossKernel, Math, Operands, per_position, traverse, variable
 from .positions import MAX_AXES, Axis, axes_of, encode
@@ -178,7 +179,7 @@ class Formula:
         gradients: Specs,
         reduction: str = "none",
         direction: Direction | None = None,
-        **fields: float,
+        **fields: Value | Spec,
     ) -> None:
         """Within another op, a direction of its own. `fields` are any of the Math's."""
         shapes, direction = self.shapes(specs), direction or plan.direction
@@ -193,9 +194,8 @@ class Formula:
             if not direction.upstream:
                 sum_to(plan, broadcast_to(weights, each), denominator)
         inverse = 1 / divisor if divisor else inf
-        kernel.launch(
-            direction, reduction != "none", inverse=inverse, denominator=denominator, **fields
-        )
+        divisors: dict[str, Value | Spec] = {"inverse": inverse, "denominator": denominator}
+        kernel.launch(direction, reduction != "none", **divisors | fields)
 
     def _rows(self, plan: Plan, specs: Specs, gradients: Specs, shapes: Shapes) -> LossKernel:
         shape, order, accumulator, dtype = shapes

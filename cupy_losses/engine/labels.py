@@ -24,6 +24,7 @@ class Kind(Enum):
     CLASSES = "from 0 to below the bound"
     LENGTHS = "likewise"
     SHARES = "from 0 to 1, for each class"
+    MASK = "any weight, of which 0 is ignored"
 
 
 class Labels(NamedTuple):
@@ -65,6 +66,10 @@ NO_LABELS = Labels(Spec((0,), (0,), "int64"), 0)
 
 def shares(target: Spec, ignore_index: int | None = None) -> Labels:
     return Labels(target, 2, ignore_index, kind=Kind.SHARES)
+
+
+def mask_of(mask: Spec) -> Labels:
+    return Labels(mask, 1, 0, "mask", Kind.MASK)
 
 
 def lengths_up_to(longest: int, lengths: Spec | None) -> Labels:
@@ -120,6 +125,7 @@ class LabelCheck(NamedTuple):
             "Weight": self.weight.dtype if self.weight else "float32",
             "Normalizer": normalizer.dtype if normalizer and not normalizer.is_number else "int64",
             "kWeighted": self.weight is not None,
+            "kLabelsAreMask": self.labels.kind is Kind.MASK,
         }
 
     def fields(self, plan: Plan, header: Spec, checked: Spec | None) -> dict[str, Value]:

@@ -35,7 +35,7 @@ MAX_CLASSES = 2**30
 # From this many classes on, forward saves each position's totals, which spares backward a
 # reduction. For fewer, recomputing them costs less than their traffic.
 SAVES_TOTALS_FROM = 2048
-_LARGEST_COARSE_CAP = 64  # see soft_cap.cuh
+LARGEST_COARSE_CAP = 64  # see soft_cap.cuh
 
 OF_THE_LABEL = ("log_prob", "prob", "logit", "others")
 STATISTICS = (*OF_THE_LABEL, "logsumexp", "entropy", "mean_logit", "classes")
@@ -84,6 +84,11 @@ def cross_entropy_head(smoothing: float = 0.0, z_loss: float = 0.0, is_soft: boo
     if smoothing and not is_soft:
         head = Head("spread").plus("times(share * weight, -log_prob)", share=1 - smoothing)
     return head.plus("z_loss * square(logsumexp)", z_loss=z_loss) if z_loss else head
+
+
+def soft_cap(cap: float | None) -> Value:
+    """A `SoftCap`."""
+    return cap and {"cap": cap, "inverse": 1 / cap, "bits": -2 * log2(e) / cap}
 
 
 def stats_values(statistics: Collection[str]) -> int:
@@ -220,7 +225,7 @@ class SoftmaxLoss(NamedTuple):
             "kLabelled": self.labels is not None,
             "kTempered": self.temperature != 1,
             "kCapped": cap is not None,
-            "kCoarseCap": size == 2 and (cap or inf) / self.temperature <= _LARGEST_COARSE_CAP,
+            "kCoarseCap": size == 2 and (cap or inf) / self.temperature <= LARGEST_COARSE_CAP,
         }
         return Math(
             "SoftmaxLoss",
@@ -234,13 +239,12 @@ class SoftmaxLoss(NamedTuple):
 
     def fields(self, saved: Mapping[str, Spec]) -> dict[str, Value]:
         """Of `SoftmaxOperands`."""
-        cap = self.softcap or 1.0
         uniform = 1.0 if "mean_logit" in self.head.statistics else self.smoothing
         return {
             **{name: saved[name].at for name in ("header", "totals", "labels") if name in saved},
             "weight": self.weight and self.weight.at,
             "weight_stride": self.weight and self.weight.strides[0],
-            "cap": {"cap": cap, "inverse": 1 / cap, "bits": -2 * log2(e) / cap},
+            "cap": soft_cap(self.softcap),
             "sharpness": 1 / self.temperature,
             "target_share": 1 - self.smoothing,
             "uniform_share": uniform / max(self.classes, 1),

@@ -8,6 +8,8 @@ from typing import Any
 from ..interop.op import Outputs
 from ..interop.plan import Direction, Plan
 from ..interop.spec import Spec, Specs, count, dense
+from .loss_kernel import Chooser
+from .schedules import for_softmax
 from .schedules.layout import grid_for
 from .softmax import SoftmaxLoss
 from .structs import structs
@@ -37,12 +39,17 @@ def plan_stats(
     saved: Mapping[str, Spec],
     results: Specs,
     upstreams: Specs,
+    choose: Chooser = for_softmax,
 ) -> None:
-    """Forward writes the `results`, and backward takes the `upstreams`: four, or only the first."""
+    """Forward writes the `results`, and backward takes the `upstreams`: all, or only the first.
+
+    The labels have been checked. Without saved totals, backward sums them again."""
     statistics = {"logsumexp", *(["entropy", "argmax"] if len(results or upstreams) > 1 else [])}
     math = loss.math(statistics)
     math = math._replace(name="TokenStats", file=_FILE, settings={**math.settings, "kLabelled": 0})
-    kernel, tokens = loss.kernel(plan, [gradient], saved, math), _tokens(loss)
+    tokens, has_totals = _tokens(loss), "totals" in saved
+    saved = saved if has_totals else {**saved, "totals": plan.temporary(loss.totals())}
+    kernel = loss.kernel(plan, [gradient], saved, math, choose)
     fields: dict[str, Any] = dict(zip(_RESULTS, results or upstreams[:3], strict=False))
     fields["tokens"] = count(tokens[len(loss.positions) :])
 
@@ -51,7 +58,6 @@ def plan_stats(
         plan.launch(kernel.program, name, *grid, gradients=[gradient.at], **shared)
 
     if results:
-        loss.label_check.launch(plan, saved["header"], saved["labels"])
         kernel.launch(Direction(), reduced=False, **fields)
         return for_each_token("gather_tokens")
     for name, upstream in zip(_RESULTS[:3], upstreams, strict=False):
@@ -61,8 +67,8 @@ def plan_stats(
             Direction(assumed=1.0), reduced=False, **fields | dict.fromkeys(_RESULTS)
         )
     pulls = structs(_FILE, "TokenPulls", loss.accumulator, kernel.positions)
-    fields["pulls"] = plan.temporary(pulls)
-    fields["token_gradients"] = plan.temporary(dense(tokens, loss.accumulator))
+    fields |= {"pulls": plan.temporary(pulls), "has_totals": has_totals}
+    fields["token_logits"] = plan.temporary(dense(tokens, loss.accumulator))
     for_each_token("weigh_tokens")
     kernel.launch(Direction(assumed=1.0), reduced=False, **fields)
     for_each_token("scatter_tokens")

@@ -8,10 +8,14 @@ except ImportError as error:
 from .._stored import publish
 from ..interop.torch import compiled, launch  # noqa: F401  (they define exported programs' operators)
 from .formulas import FormulaLoss
+from .fused_forward import FusedForward
 from .language import (
     JSDWithLogitsLoss,
     KLDivWithLogitsLoss,
     LinearCrossEntropyLoss,
+    LinearJSDLoss,
+    LinearKLDivLoss,
+    LinearTokenStats,
     TokenLogProbs,
     TokenStats,
 )
@@ -49,6 +53,7 @@ __all__ = [
     "DiceLoss",
     "FocalLoss",
     "FormulaLoss",
+    "FusedForward",
     "GlobalContrast",
     "HuberLoss",
     "InfoNCELoss",
@@ -57,6 +62,9 @@ __all__ = [
     "L1Loss",
     "Linear",
     "LinearCrossEntropyLoss",
+    "LinearJSDLoss",
+    "LinearKLDivLoss",
+    "LinearTokenStats",
     "MSELoss",
     "MarginRankingLoss",
     "OhemCrossEntropyLoss",

@@ -14,10 +14,11 @@ from ..interop.op import Array
 
 
 class OfFunction(torch.nn.Module):
-    """Takes the function's arguments after its first two, and keeps each as an attribute. A
+    """Takes the function's arguments after its `arrays`, and keeps each as an attribute. A
     `weight` is a buffer, and may be given as a list."""
 
     function: ClassVar[Callable[..., Array]]
+    arrays: ClassVar[int] = 2
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -26,9 +27,9 @@ class OfFunction(torch.nn.Module):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
-        bound = inspect.signature(type(self).function).bind(None, None, *args, **kwargs)
+        bound = inspect.signature(type(self).function).bind(*[None] * self.arrays, *args, **kwargs)
         bound.apply_defaults()
-        self._names = list(bound.arguments)[2:]
+        self._names = list(bound.arguments)[self.arrays :]
         for name in self._names:
             value = bound.arguments[name]
             if name != "weight":

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from ..interop.op import Array
 from ..ops.language.distillation import jsd_with_logits, kl_div_with_logits
+from ..ops.language.linear_distillation import linear_jsd, linear_kl_div
+from ..ops.language.linear_tokens import linear_token_stats
 from ..ops.language.output_layer import linear_cross_entropy
 from ..ops.language.tokens import token_log_probs, token_stats
 from ._of_function import OfFunction
@@ -26,6 +28,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
     """
 
     weight: Tensor | None
+    temperature = 1.0  # of modules that were stored without one
 
     def __init__(
         self,
@@ -41,6 +44,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         label_smoothing: float = 0.0,
         chunk_rows: int | None = None,
         softcap: float | None = None,
+        temperature: float = 1.0,
         z_loss: float = 0.0,
         check: str = "auto",
     ) -> None:
@@ -53,6 +57,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         self.label_smoothing = label_smoothing
         self.chunk_rows = chunk_rows
         self.softcap = softcap
+        self.temperature = temperature
         self.z_loss = z_loss
         self.check = check
 
@@ -71,6 +76,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
             chunk_rows=self.chunk_rows,
             normalizer=normalizer,
             softcap=self.softcap,
+            temperature=self.temperature,
             z_loss=self.z_loss,
             check=self.check,
         )
@@ -106,3 +112,28 @@ class TokenStats(OfFunction):
     """`cupy_losses.token_stats` as a module."""
 
     function = staticmethod(token_stats)
+
+
+class _OfLayers(OfFunction):
+    """The layers belong to models, so their arrays are arguments of the call, as is any mask."""
+
+    def forward(self, *arrays: Tensor | None, **keywords: Any) -> Array:
+        return self.function(*arrays, **self.options() | keywords)
+
+
+class LinearTokenStats(_OfLayers):
+    """`cupy_losses.linear_token_stats` as a module, which keeps its keywords."""
+
+    function, arrays = staticmethod(linear_token_stats), 4
+
+
+class LinearKLDivLoss(_OfLayers):
+    """`cupy_losses.linear_kl_div` as a module, which keeps its keywords."""
+
+    function, arrays = staticmethod(linear_kl_div), 6
+
+
+class LinearJSDLoss(_OfLayers):
+    """`cupy_losses.linear_jsd` as a module, which keeps its keywords."""
+
+    function, arrays = staticmethod(linear_jsd), 6

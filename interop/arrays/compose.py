@@ -23,6 +23,11 @@ def concatenate(arrays: Sequence[Array]) -> Array:
     return torch.cat(list(arrays))
 
 
+def detached(value: Any) -> Any:
+    """Takes a tensor out of autograd, and leaves anything else alone."""
+    return value.detach() if getattr(value, "requires_grad", False) else value
+
+
 def on_device_of(like: Array, value: Any) -> Any:
     """Moves a tensor to another tensor's device, and leaves anything else alone."""
     are_tensors = hasattr(like, "__torch_function__") and hasattr(value, "__torch_function__")

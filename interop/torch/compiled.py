@@ -99,7 +99,7 @@ def _parse(text: str) -> tuple[AnyOp, tuple[int, ...], Options, tuple[Any, ...]]
         )
     op, numbers = OPS[name], {index: float.fromhex(digits) for index, digits in constants}
     if isinstance(named, tuple):  # version 0.4 stored them in order
-        pairs = zip(FORMER_OPTIONS.get(name, op.options._fields), named, strict=True)
+        pairs = zip(FORMER_OPTIONS.get(name, op.options._fields), named, strict=False)
         named = {option: value for option, value in pairs if option != "_"}
     return op, given, op.options(**named), tuple(map(numbers.get, range(len(op.names))))
 
@@ -170,7 +170,7 @@ def _backward(
     results = len(runner.outputs.results)
     memo = link.memo if link and link.runner is runner else Memo()
     if len(upstream) > results:
-        memo = Memo.lending(upstream[results:])
+        memo = Memo.lending(upstream[results:], memo.note)
     given = checked_upstreams(runner, upstream[:results])
     gradients = runner.backward(inputs, addresses, state, *given, tuple(wanted), memo)
     return [gradients[index] for index in wanted]

@@ -85,3 +85,12 @@ def graph_tree_manager(tensor: torch.Tensor) -> Any:
     if not (trees and tensor.is_cuda and _C._is_key_in_tls("tree_manager_containers")):
         return None
     return trees.get_manager(tensor.get_device(), create_if_none_exists=False)
+
+
+def plain_replica(module: Any) -> Any:
+    return type(module)._replicate_for_data_parallel(module)
+
+
+def replicate_with(module: Any, replica: Callable[[], Any]) -> None:
+    """Has DataParallel call this for its copies of the module."""
+    module._replicate_for_data_parallel = replica

@@ -99,7 +99,7 @@ struct MathDefaults {
   // Backward may find a row's Totals in saved_totals(a, at), if has_totals(a).
   static constexpr bool kSavesTotals = false;
   static DEVICE bool has_totals(const Operands&) { return false; }
-  // SecondSums need the Totals: add(at, totals, fragment), merge as Stats do, and finish(a, at, totals, is_writer,
+  // SecondSums need the Totals: add(a, at, totals, fragment), merge as Stats do, and finish(a, at, totals, is_writer,
   // sums).
   static constexpr bool kSumsTwice = false;
   // What Gradient::apply leaves is not stored, but summed for each column of a range. A thread has ColumnSums for

@@ -8,14 +8,15 @@
 // As in softmax.cuh, the classes at the maximum stay out of the sums, so that a confident row
 // keeps the digits of its tiny gradient. Logarithms are in bits.
 //
-// The variables are the two arrays, then a weight for each row, the temperature and beta. With
-// kReversed the arrays change places, which keeps beta at or below a half. Needs those two flags, and what contract.cuh
-// needs.
+// The variables are the two arrays, then a weight for each row, the temperature and beta. With kReversed the arrays
+// change places, which keeps beta at or below a half. Needs those two flags, kCoarseMixture, kCapsFirst, kCapsSecond,
+// and what contract.cuh and soft_cap.cuh need.
 #pragma once
 #include "core/contract.cuh"
 #include "math/probability.cuh"
+#include "math/soft_cap.cuh"
 
-struct DivergenceArgs : Operands {};
+struct DivergenceArgs : Operands { SoftCap caps[2]; };
 
 namespace divergence {
 
@@ -27,6 +28,23 @@ constexpr Acc kLn2 = Acc(0.69314718055994531), kLog2E = Acc(1.4426950408889634);
 // What turns a difference of logits into bits.
 DEVICE Acc bits_per_logit(const Args& a) { return kLog2E * reciprocal(constant_of<kTemperature>(a)); }
 
+// A fragment after the soft caps, with their slopes.
+template <class F> struct Capped {
+  F logits;
+  Acc slope[2][F::kSize];
+
+  DEVICE Capped(const Args& a, const F& fragment) : logits(fragment) {
+    for_indices<2>([&](auto k) {
+#pragma unroll
+      for (int i = 0; i < F::kSize; ++i) {
+        const Acc x = fragment.value[k][i];
+        const Tanh<Acc> z = (k == 0 ? kCapsFirst : kCapsSecond) ? a.caps[k](x) : Tanh<Acc>{x, 1};
+        logits.value[k][i] = z.value, slope[k][i] = z.slope;
+      }
+    });
+  }
+};
+
 struct Side {
   Acc max, rest, log_sum;  // the exponentials add up to 1 + rest
   Acc dominant;            // the logit of a class that has most of the probability, or else NaN
@@ -36,12 +54,16 @@ struct Totals { Side p, q; };
 
 struct Position : PlainPosition {
   Acc bits, beta;
-  Acc tilt;  // the bits by which p leads q where they have equal shares in the mixture
+  Acc tilt;       // the bits by which p leads q where they have equal shares in the mixture
+  Acc series[3];  // of log2(1 - beta + beta * 2^x), after beta * x
 
   DEVICE Position() {}
   DEVICE Position(const Args& a, const Given& given, bool exists, int group)
       : PlainPosition(a, given, exists, group), bits(bits_per_logit(a)), beta(larger(variables[kBeta], Acc(1e-30))) {
     if constexpr (kMixed) tilt = fast_log2(float(beta) * reciprocal(float(1 - beta)));
+    const Acc variance = beta * (1 - beta) * kLn2;
+    series[0] = variance / 2, series[1] = variance * (1 - 2 * beta) * (kLn2 / 6);
+    series[2] = variance * (kLn2 - 6 * variance) * (kLn2 / 24);
   }
 
   DEVICE bool kept() const { return counts && variables[kMask] != 0; }
@@ -90,7 +112,8 @@ struct Stats {
     if constexpr (!kMixed) lead.add(other.lead);
   }
 
-  template <class F> DEVICE void add(const Args&, const Position& at, const F& fragment) {
+  template <class F> DEVICE void add(const Args& a, const Position& at, const F& given) {
+    const F fragment = Capped<F>(a, given).logits;
     Acc p_top = p.max, q_top = q.max;
 #pragma unroll
     for (int i = 0; i < F::kSize; ++i)
@@ -154,13 +177,28 @@ DEVICE double log_of_mixture(double share, double rest, double ratio, double gap
   return y > -0.5 ? log1p(y) * kLog2E : log2(rest + share * ratio);
 }
 
-// One class's p, q, log(p / m) and log(q / m), worked out from whichever adds more to m.
+// One class's p, q, log(p / m) and log(q / m).
 struct Mixture {
   Acc p, q, p_over_m, q_over_m;
 
   template <class F> DEVICE Mixture(const Position& at, const Totals& totals, const F& fragment, int i) {
     const Acc p_log = (fragment.value[kP][i] - totals.p.max) * at.bits - totals.p.log_sum;
     const Acc q_log = (fragment.value[kQ][i] - totals.q.max) * at.bits - totals.q.log_sum;
+    if constexpr (kCoarseMixture) from_p(at, p_log, q_log);
+    else from_the_larger(at, p_log, q_log);
+  }
+
+  // Exact to about 1e-7, or to the last digit where the two almost agree, in two thirds of the instructions. That
+  // suits half types, unless beta is tiny.
+  DEVICE void from_p(const Position& at, Acc p_log, Acc q_log) {
+    const Acc x = fmin(maximum(q_log - p_log, Acc(-1e30)), Acc(40));  // finite, so that a probability of 0 adds nothing
+    const Acc near = x * (at.beta + x * (at.series[0] + x * (at.series[1] + x * at.series[2])));
+    const Acc log_m = fabs(x) < Acc(0.125) ? near : fast_log2(float(1 - at.beta + at.beta * power_of_two(x)));
+    p = power_of_two(p_log), q = power_of_two(q_log), p_over_m = -log_m, q_over_m = x - log_m;
+  }
+
+  // From whichever adds more to m.
+  DEVICE void from_the_larger(const Position& at, Acc p_log, Acc q_log) {
     const Acc lead = p_log - q_log;
     const bool p_leads = lead > at.tilt;
     // Finite, also where one is -inf or both are, so that a probability of 0 adds nothing.
@@ -178,7 +216,8 @@ struct MixtureSums {
 
   static DEVICE MixtureSums empty() { return {}; }
 
-  template <class F> DEVICE void add(const Position& at, const Totals& totals, const F& fragment) {
+  template <class F> DEVICE void add(const Args& a, const Position& at, const Totals& totals, const F& given) {
+    const F fragment = Capped<F>(a, given).logits;
     Acc p_more = 0, q_more = 0;
 #pragma unroll
     for (int i = 0; i < F::kSize; ++i) {
@@ -250,12 +289,13 @@ struct Gradient {
   }
 
   template <bool, class F> DEVICE void apply(const Args& a, F& fragment, ThreadSums&) const {
-    const F given = fragment;
+    const Capped<F> given(a, fragment);
     for_indices<kArrays>([&](auto k) {
       for (Acc& each : fragment.value[k]) each = 0;
       if (!is_wanted<k>(a)) return;
 #pragma unroll
-      for (int i = 0; i < F::kSize; ++i) fragment.value[k][i] = this->template of<k>(given, i);
+      for (int i = 0; i < F::kSize; ++i)
+        fragment.value[k][i] = this->template of<k>(given.logits, i) * given.slope[k][i];
     });
   }
 };

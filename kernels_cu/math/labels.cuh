@@ -2,7 +2,8 @@
 // its mean. It leaves the loss the labels as it has classified them, in C order and in the narrowest
 // type: with few classes, reading int64 labels again would be up to a third of the traffic.
 //
-// Needs the types Acc, Label, Checked, Weight and Normalizer, and the flag kWeighted.
+// Needs the types Acc, Label, Checked, Weight and Normalizer, and the flags kWeighted and kLabelsAreMask (all
+// that are not ignored are class 0).
 #pragma once
 #include "core/mailbox.cuh"
 #include "core/reduce.cuh"
@@ -31,7 +32,8 @@ template <class Float> DEVICE int class_of_float(Float label, const LabelRule& r
 DEVICE int classify(Label given, const LabelRule& rule) {
   const LabelValue label = widen(given);
   if (rule.can_ignore && label == LabelValue(i64(rule.ignore_index))) return kIgnored;
-  if constexpr (kFloatLabels) return class_of_float(label, rule);
+  if constexpr (kLabelsAreMask) return 0;
+  else if constexpr (kFloatLabels) return class_of_float(label, rule);
   else return u64(label) < u64(rule.classes) ? int(label) : kBad;
 }
 

@@ -82,7 +82,7 @@ struct SoftFocal : MathDefaults {
 
     static DEVICE SecondSums empty() { return {}; }
 
-    template <class F> DEVICE void add(const Position& at, const Totals& totals, const F& fragment) {
+    template <class F> DEVICE void add(const Args&, const Position& at, const Totals& totals, const F& fragment) {
 #pragma unroll
       for (int i = 0; i < F::kSize; ++i) {
         const Class each(at, totals, fragment, i);

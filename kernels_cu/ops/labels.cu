@@ -30,7 +30,7 @@ template <int N> struct CheckedRun {
   int first_bad = N;
 
   DEVICE CheckedRun(const CheckArgs& a, const Label* labels) {
-    if (sizeof(Label) == 1 && sizeof(Checked) == 1 && !(kWeighted && a.weight)) {
+    if (sizeof(Label) == 1 && sizeof(Checked) == 1 && !kLabelsAreMask && !(kWeighted && a.weight)) {
       check_bytes(a.rule, Vector<u32, N / 4>::load(reinterpret_cast<const u32*>(labels), false));
       return;
     }

@@ -170,7 +170,7 @@ template <class Policy, class Math> struct Pixels {
       if (kLooped && exists) load(a, offsets, part, held);
       for_indices<kHeld>([&](auto i) { held[i].forget_unpacked(); });
       sum_columns(a, offsets, exists, last_round, held, second,
-                  [&](int p, const auto& some) { second[p].add(at[p], totals[p], some); });
+                  [&](int p, const auto& some) { second[p].add(a, at[p], totals[p], some); });
 #pragma unroll
       for (int p = 0; p < N; ++p) second[p].finish(a, at[p], totals[p], is_writer(p), sums);
     }

@@ -177,16 +177,16 @@ template <class Policy, class Math> struct Rows {
       for (int i = 0; i < kHeld; ++i) {
         const int slot = share.last_round() + i;
         held[i].forget_unpacked();
-        if (share.has(slot)) second.add(at, totals, unpack(held[i], share.column_of_slot(slot)));
+        if (share.has(slot)) second.add(a, at, totals, unpack(held[i], share.column_of_slot(slot)));
       }
 #pragma unroll 1
       for (int slot = share.last_round() - 1; slot >= 0; --slot) {
         Wide vectors;
         if (slot < a.on_chip) vectors = stash[slot * kThreads];
         else load<1>(a, share, slot, 0, false, &vectors);
-        second.add(at, totals, unpack(vectors, share.column_of_slot(slot)));
+        second.add(a, at, totals, unpack(vectors, share.column_of_slot(slot)));
       }
-      edges.each(a, share, [&](auto edge, int column) { second.add(at, totals, unpack(edge, column)); });
+      edges.each(a, share, [&](auto edge, int column) { second.add(a, at, totals, unpack(edge, column)); });
     }
     if constexpr (kCluster > 1) cluster_wait();  // see merge_group
     merge_group(a, second);

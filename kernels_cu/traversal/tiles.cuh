@@ -134,7 +134,7 @@ template <class Policy, class Math> struct Tiles {
     auto totals = stats.finish(a, at, is_writer, sums);
     if constexpr (Math::kSumsTwice) {
       auto second = Math::SecondSums::empty();
-      if (is_read) row.each([&](const auto& fragment) { second.add(at, totals, fragment); });
+      if (is_read) row.each([&](const auto& fragment) { second.add(a, at, totals, fragment); });
       if constexpr (kSplit > 1) second.template merge_lanes<kSplit>(a);
       second.finish(a, at, totals, is_writer, sums);
     }

@@ -6,9 +6,10 @@ from torch.utils._pytree import tree_leaves
 
 import cupy_losses as cl
 from cupy_losses.interop.arrays.compose import concatenate
-from cupy_losses.interop.dispatch import operation
+from cupy_losses.interop.dispatch import binders, operation
 from cupy_losses.interop.transforms import composites
 from tests import language_reference
+from tests.defined_ops import policy
 from tests.recurrent_cases import function_of, module_of
 
 NAMES = list(torch.nn.LSTM(1, 1, bidirectional=True).state_dict())
@@ -79,7 +80,8 @@ def side_by_side(function):
 
         return stacked(results), flat_pullback
 
-    op.__name__, op.covers, composites[op] = function.__name__, function, vjp
+    op.__name__, op.stacks, composites[op] = function.__name__, function, vjp
+    op.covers = getattr(function, "covers", function)
     return op
 
 
@@ -97,6 +99,17 @@ class Stacked(torch.nn.Module):
         return stacked(self.covers(first, second))
 
 
+class Reordered(torch.nn.Module):
+    """Calls a module as `call(module, *args)` does."""
+
+    def __init__(self, module, call):
+        super().__init__()
+        self.covers, self.call = module, call
+
+    def forward(self, *args):
+        return self.call(self.covers, *args)
+
+
 class Joined(torch.nn.Module):
     def __init__(self, layer):
         super().__init__()
@@ -106,7 +119,9 @@ class Joined(torch.nn.Module):
         return joined(self.covers(input))
 
 
-_bind = cl.linear_cross_entropy.__wrapped__
+_bind, _bind_stats, _bind_policy = (
+    binders[op] for op in (cl.linear_cross_entropy, cl.linear_token_stats, policy.linear)
+)
 
 
 @operation
@@ -119,6 +134,47 @@ output_layer.covers = cl.linear_cross_entropy
 
 def output_layer_reference(input, target, matrix, bias, **options):
     return language_reference.linear_cross_entropy(input, matrix, target, bias, **options)
+
+
+@operation
+def layer_stats(input, tokens, linear_weight, linear_bias, **options):
+    return _bind_stats(input, linear_weight, tokens, linear_bias, **options)
+
+
+def call_stats(function, input, tokens, matrix, bias, **options):
+    return stacked(function(input, matrix, tokens, bias, **options))
+
+
+@operation
+def layer_policy(input, target, old, advantage, linear_weight, linear_bias, **options):
+    arrays = input, linear_weight, target, old, advantage, linear_bias
+    return _bind_policy(*arrays, **options)
+
+
+def call_policy(function, input, target, old, advantage, matrix, bias, **options):
+    return function(input, matrix, target, old, advantage, bias, **options)
+
+
+def call_divergence(function, input, teacher_input, mask, matrix, teacher_matrix, bias, **options):
+    return function(input, matrix, teacher_input, teacher_matrix, bias, mask=mask, **options)
+
+
+def layer_divergence(function):
+    bind = binders[function]
+
+    def reordered(
+        student_input, teacher_input, mask, student_weight, teacher_weight, student_bias, **options
+    ):
+        arrays = student_input, teacher_input, mask, student_weight, teacher_weight, student_bias
+        return call_divergence(bind, *arrays, **options)
+
+    reordered.__name__ = function.__name__
+    op = operation(reordered)
+    op.covers = function
+    return op
+
+
+layer_stats.covers, layer_policy.covers = cl.linear_token_stats, policy.linear
 
 
 class _Alone:

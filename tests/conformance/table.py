@@ -1,6 +1,7 @@
 """An entry for each public op. Every test in this folder runs on every entry."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tests import language_reference as language
 from tests import segmentation_reference as segmentation
 from tests.reference import TOLERANCE, assert_close
 
+from . import flattened as wrapped
 from .flattened import (
     ALONE,
     Joined,
@@ -103,12 +105,24 @@ def _learnt(make, *values):
     return lambda n, dtype: (*make(n, dtype), *(torch.tensor(v, dtype=dtype) for v in values))
 
 
-def _hidden(*shape):
+def _hidden(*shape, features=6):
     def make(n, dtype):
-        input, matrix, bias = _affine(*shape)(n, dtype)
-        return input, _labels(3, n, *shape), matrix / 4, bias / 2
+        input, matrix = _randn(dtype, n, *shape, features), _randn(dtype, 3, features)
+        return input, _labels(3, n, *shape), matrix / (3 * features) ** 0.5, _randn(dtype, 3) / 2
 
     return make
+
+
+def _hidden_rollout(n, dtype):
+    input, tokens, matrix, bias = _hidden(3)(n, dtype)
+    return input, tokens, *_rollout(n, dtype)[2:], matrix, bias
+
+
+def _two_layers(n, dtype):
+    """The student's and the teacher's input, a mask, their weights, and the student's bias."""
+    input, tokens, matrix, bias = _hidden(2)(n, dtype)
+    mask = (tokens >= 0) * (torch.rand(n, 2) + 0.5)
+    return input, _randn(dtype, n, 2, 4), mask, matrix, _randn(dtype, 3, 4) / 2, bias
 
 
 F = torch.nn.functional
@@ -130,6 +144,23 @@ NO_GRADIENT = dict.fromkeys(
 )
 WRAPPED = {"test_autocast_reads_half_inputs_as_they_are": "it is wrapped"}
 LIMITED = {"test_the_call_after_running_out_of_memory": "so large a batch is refused first"}
+CHUNKED = {
+    "half_roundings": 2,
+    "as_captured": {"check": "deferred"},
+    "exempt": LIMITED
+    | {"test_a_busy_stream_leaves_a_bad_label_to_backward": "it waits, to skip rows"},
+}
+
+
+def _distillation(function, module, expected, **options):
+    return Entry(
+        wrapped.layer_divergence(function),
+        partial(wrapped.call_divergence, expected),
+        lambda: wrapped.Reordered(module(temperature=2.0), wrapped.call_divergence),
+        [Sample("layers", _two_layers, options, wrt=(0, 3, 5), batched=3)],
+        module_inputs=6,
+        **CHUNKED,
+    )
 
 
 def _recurrent(cell, layer):
@@ -325,13 +356,40 @@ TABLE = [
         lambda: nn.LinearCrossEntropyLoss(6, 3, bias=True, chunk_rows=3),
         [
             Sample("tokens", _hidden(2), {"chunk_rows": 6}, wrt=(0, 2, 3), labels=1),
+            Sample(
+                "few rows", _hidden(features=200), {"temperature": 2.0}, wrt=(0, 2, 3), labels=1
+            ),
             Sample("unreduced", _hidden(), {"reduction": "none"}, wrt=(0, 2, 3), labels=1),
         ],
-        half_roundings=2,
-        as_captured={"check": "deferred"},
-        exempt=LIMITED
-        | {"test_a_busy_stream_leaves_a_bad_label_to_backward": "it waits, to skip rows"},
+        **CHUNKED,
     ),
+    Entry(
+        side_by_side(wrapped.layer_stats),
+        partial(wrapped.call_stats, language.linear_token_stats),
+        lambda: wrapped.Reordered(nn.LinearTokenStats(softcap=5.0), wrapped.call_stats),
+        [Sample("tokens", _hidden(2), {"chunk_rows": 6}, wrt=(0, 2, 3), labels=1)],
+        module_inputs=4,
+        **CHUNKED | {"exempt": CHUNKED["exempt"] | NO_SCALAR | WRAPPED},
+    ),
+    Entry(
+        wrapped.layer_policy,
+        partial(wrapped.call_policy, language.on_a_layer(defined_ops.policy_reference, 2)),
+        lambda: wrapped.Reordered(nn.FormulaLoss(defined_ops.policy.linear), wrapped.call_policy),
+        [
+            Sample(
+                "rollout",
+                _hidden_rollout,
+                {"chunk_rows": 8},
+                wrt=(0, 2, 3, 4, 5),
+                labels=1,
+                batched=4,
+            )
+        ],
+        module_inputs=6,
+        **CHUNKED,
+    ),
+    _distillation(cl.linear_kl_div, nn.LinearKLDivLoss, language.linear_kl_div, chunk_rows=6),
+    _distillation(cl.linear_jsd, nn.LinearJSDLoss, language.linear_jsd, beta=0.3, softcap=3.0),
     Entry(
         cl.kl_div_with_logits,
         language.kl_div_with_logits,

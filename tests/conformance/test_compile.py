@@ -151,7 +151,7 @@ def test_every_op_and_module_can_be_passed_straight_to_compile(torch_backend):
         if not hasattr(subject.entry.op, "covers"):
             function = torch.compile(subject.entry.op, fullgraph=True, backend="eager")
             run_and_check(torch_backend, subject, partial(function, **subject.sample.options))
-    codes = [getattr(nn, name).forward.__code__ for name in nn.__all__]
+    codes = [getattr(nn, name).forward.__code__ for name in nn.__all__ if name != "FusedForward"]
     assert max(Counter(map(id, codes)).values()) <= 3  # the recurrent layers'
 
 

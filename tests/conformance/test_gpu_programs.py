@@ -10,7 +10,6 @@ import torch
 import cupy_losses as cl
 from cupy_losses.interop import prepare
 from cupy_losses.interop.torch.backend import TorchBackend
-from cupy_losses.interop.transforms import composites
 from tests.backends import CUPY, HAS_GPU, TORCH_CUDA, needs_gpu
 from tests.recurrent_cases import RecurrentCase
 from tests.reference import assert_close, assert_same_bits
@@ -63,6 +62,7 @@ def test_only_the_label_check_waits(gpu_backend, subject):
     args = subject.args()
     *arrays, up = gpu_backend.arrays(*args, subject.upstream(args))
     has_check = subject.sample.labels is not None or subject.entry.op is cl.focal_loss
+    has_check |= "check" in subject.entry.as_captured
     options = {"check": "deferred"} if has_check else {}
     for _ in range(2):
         differentiate(gpu_backend, subject, arrays, up, **options)
@@ -284,7 +284,7 @@ def test_a_cupy_graph_owns_its_memory(subject):
         )
         return
     op, options = subject.entry.op, subject.sample.options
-    op = op.covers if op in composites else op
+    op = getattr(op, "stacks", op)
     assert not overwritten_by_a_graph(lambda: cl.vjp(op, *arrays, **options)[1](2))
 
 

@@ -113,7 +113,7 @@ def test_types_under_autocast(torch_backend, subject, dtype):
 def unreduced(subject):
     """The options that give a loss for each position, or None."""
     op = getattr(subject.entry.op, "covers", subject.entry.op)
-    if op in (cl.token_log_probs, cl.token_stats, cl.cosine_similarity):
+    if op in (cl.token_log_probs, cl.token_stats, cl.linear_token_stats, cl.cosine_similarity):
         return subject.sample.options
     if "reduction" in inspect.signature(op).parameters and op is not cl.dice_cross_entropy:
         kept = {k: v for k, v in subject.sample.options.items() if k not in ("normalizer", "batch")}

@@ -185,11 +185,16 @@ def test_result_and_gradient_follow_the_layout_of_the_input(torch_backend):
 
 
 def test_the_function_has_a_signature_and_pickles():
-    assert str(inspect.signature(log_cosh)) == "(x, y, *, reduction='mean', scale=1.0)"
+    assert str(inspect.signature(log_cosh)) == "(x, y, scale=1.0, *, reduction='mean')"
     x, y = torch.randn(3), torch.randn(3)
     assert pickle.loads(pickle.dumps(log_cosh))(y=y, x=x) == log_cosh(x, y)
-    for args, kwargs in [((x,), {}), ((x, y, 2.0), {}), ((x, y), {"x": x}), ((x, y), {"scal": 2})]:
-        with pytest.raises(TypeError, match=r"pointwise_loss takes \(x, y, \*"):
+    for args, kwargs in [
+        ((x,), {}),
+        ((x, y, 2.0, "sum"), {}),
+        ((x, y), {"x": x}),
+        ((x, y), {"scal": 2}),
+    ]:
+        with pytest.raises(TypeError, match=r"pointwise_loss takes \(x, y, scale"):
             log_cosh(*args, **kwargs)
 
 

@@ -12,6 +12,7 @@ from tests.backends import TORCH_CPU
 from tests.conformance.flattened import ALONE
 from tests.formula_cases import FORMULA_CASES, JSD, KL, POINTWISE, ROWWISE
 from tests.layouts import channels_last, contiguous, offset, sliced, transposed
+from tests.ops.language.test_linear_family import check_linear_stats
 from tests.ops.ranking.test_metrics import measure, pools
 from tests.ops.segmentation.test_dice import maps
 from tests.recurrent_cases import RECURRENT_CASES
@@ -202,6 +203,24 @@ def test_output_layer(backend, reduction):
     ops = cl.linear_cross_entropy, language.linear_cross_entropy
     with backend.limited(**TINY | {"multiprocessors": 3}):
         check_op(backend, *ops, args, (0, 1, 3), reduction=reduction, chunk_rows=200)
+
+
+def test_the_family_of_output_layers(backend):
+    labels = torch.randint(37, (3, 301)).masked_fill(torch.rand(3, 301) < 0.4, -100)
+    layer = offset(torch.randn(3, 301, 21)), torch.randn(37, 21) / 4
+    old, advantage = -torch.rand(3, 301) - 3, torch.rand(3, 1)
+    policy = defined_ops.policy.linear, language.on_a_layer(defined_ops.policy_reference, 2)
+    jsd, teacher = (
+        (cl.linear_jsd, language.linear_jsd),
+        (torch.randn(3, 301, 5), torch.randn(37, 5)),
+    )
+    with backend.limited(**TINY | {"multiprocessors": 3}):
+        check_op(backend, *policy, (*layer, labels, old, advantage), (0, 1, 3, 4), chunk_rows=200)
+        check_op(backend, *jsd, (*layer, *teacher), (0, 1), mask=labels >= 0, chunk_rows=200)
+        tokens = torch.stack([labels, labels.flip(0)], -1)
+        check_linear_stats(backend, *layer, tokens, chunk_rows=200)
+        few = torch.randn(70, 100), torch.randn(37, 100) / 9, labels[0, :70]
+        check_op(backend, cl.linear_cross_entropy, language.linear_cross_entropy, few, (0, 1))
 
 
 def test_one_shard(backend):

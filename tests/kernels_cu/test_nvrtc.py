@@ -17,7 +17,7 @@ from cupy_losses.kernels_cu.runtime.sources import inline_includes, source_of
 from tests.backends import TORCH_CPU
 from tests.conformance.flattened import ALONE
 from tests.custom.test_kernel import SOURCE
-from tests.defined_ops import EVERYTHING, log_cosh, scaled_distance
+from tests.defined_ops import EVERYTHING, log_cosh, policy, scaled_distance
 from tests.formula_cases import FORMULA_CASES
 from tests.nvrtc import compile_cubin
 from tests.schedule_cases import CASES, T4, kernel_of
@@ -82,6 +82,7 @@ def formula(name):
     return lambda: cl.vjp(case.kind[0], *case.arguments(), **case.options)[1](1)
 
 
+LAYER = np.ones((2, 3), "f2"), np.ones((4, 3), "f2")
 FORMULAS = ["summed down columns", "mixed types", "rows out of step", "rows across, streamed"]
 CALLS = {
     **{
@@ -107,6 +108,9 @@ CALLS = {
     "output layer": lambda: cl.linear_cross_entropy(
         np.ones((2, 3), "f2"), np.ones((4, 3), "f2"), np.ones(2, int), weight=np.ones(4)
     ),
+    "layer stats": lambda: cl.vjp(cl.linear_token_stats, *LAYER, np.ones((2, 2), "u1"))[1](1),
+    "layer policy": lambda: cl.vjp(policy.linear, *LAYER, np.ones(2, int), *LAYER[0].T[:2])[1](1),
+    "layer jsd": lambda: cl.linear_jsd(*LAYER, *LAYER, mask=np.ones(2, bool), softcap=30),
     "kl": both_ways(cl.kl_div_with_logits, (2, 30), (2, 30), dtype="f8"),
     "jsd": both_ways(cl.jsd_with_logits, (1, 100001), (1, 100001)),
     "log-probabilities": labelled(cl.token_log_probs, (2, 64), (2,), temperature=2),

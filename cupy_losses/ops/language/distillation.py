@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from ...engine import checks
 from ...engine.formula import Formula
 from ...engine.formula_op import View, formula_op
 from ...engine.loss_kernel import Math
+from ...engine.softmax import LARGEST_COARSE_CAP
 from ...interop.dispatch import operation
 from ...interop.op import Array, Call, Number
-from ...interop.spec import Spec
+from ...interop.spec import ITEMSIZE, Spec
 
 
 class _Inputs(NamedTuple):
@@ -23,8 +25,48 @@ class _Inputs(NamedTuple):
 
 class _Options(NamedTuple):
     reduction: checks.ReductionName
-    is_mixed: bool  # these two are as in divergence.cuh
-    is_reversed: bool
+    is_mixed: bool = False  # these are as `mixture_of` gives them
+    is_reversed: bool = False
+    is_lopsided: bool = False
+
+
+def mixture_of(beta: float) -> tuple[float, bool, bool, bool]:
+    """The smaller share, and whether it is a mixture, is the student's, and is tiny."""
+    beta = checks.number("beta", beta, 0, 1)
+    share = min(beta, 1 - beta)
+    return share, bool(share > 0), bool(beta > 0.5), bool(0 < share < 1 / 64)
+
+
+def divergence(
+    student: Spec, teacher: Spec, options: Any, caps: Sequence[float | None] = (None, None)
+) -> Formula:
+    """Of those two, a mask, the temperature and the smaller share."""
+    are_halves = ITEMSIZE[student.dtype] == ITEMSIZE[teacher.dtype] == 2
+    settings = {
+        "kMixed": options.is_mixed,
+        "kReversed": options.is_reversed,
+        "kCoarseMixture": are_halves and not options.is_lopsided,
+        "kCapsFirst": caps[0] is not None,
+        "kCapsSecond": caps[1] is not None,
+        "kCoarseCap": are_halves and all((cap or 0) <= LARGEST_COARSE_CAP for cap in caps),
+    }
+    math = Math(
+        "Divergence",
+        "math/divergence.cuh",
+        settings,
+        stats_values=8,
+        is_costly=True,
+        rereads=options.is_mixed,
+    )
+    return Formula(
+        "",
+        _Inputs._fields[:2],
+        _Inputs._fields[2:],
+        mean_over="mask",
+        zero_if_weightless=True,
+        labels=("mask",),
+        math=math,
+    )
 
 
 @operation
@@ -53,7 +95,7 @@ def kl_div_with_logits(
     0.6931
     """
     inputs = student, teacher, mask, checks.temperature("temperature", temperature), 0.0
-    return _KL, inputs, _Options(reduction, False, False), False
+    return _KL, inputs, _Options(reduction), False
 
 
 @operation
@@ -75,16 +117,9 @@ def jsd_with_logits(
     >>> round(float(cl.jsd_with_logits(np.array([0.0, -np.inf]), np.array([-np.inf, 0.0]))), 4)
     0.6931
     """
-    beta = checks.number("beta", beta, 0, 1)
-    is_reversed = bool(beta > 0.5)
-    inputs = (
-        student,
-        teacher,
-        mask,
-        checks.temperature("temperature", temperature),
-        min(beta, 1 - beta),
-    )
-    return _JSD, inputs, _Options(reduction, bool(0 < beta < 1), is_reversed), False
+    share, *mixture = mixture_of(beta)
+    inputs = student, teacher, mask, checks.temperature("temperature", temperature), share
+    return _JSD, inputs, _Options(reduction, *mixture), False
 
 
 def _view(inputs: _Inputs, options: _Options) -> View:
@@ -100,23 +135,7 @@ def _view(inputs: _Inputs, options: _Options) -> View:
             f"mask must have shape {shape[:-1]}, which is student's {shape} without its classes, "
             f"but has {mask.shape}"
         )
-    math = Math(
-        "Divergence",
-        "math/divergence.cuh",
-        {"kMixed": options.is_mixed, "kReversed": options.is_reversed},
-        stats_values=8,
-        is_costly=True,
-        rereads=options.is_mixed,
-    )
-    formula = Formula(
-        "",
-        _Inputs._fields[:2],
-        _Inputs._fields[2:],
-        mean_over="mask",
-        zero_if_weightless=True,
-        labels=("mask",),
-        math=math,
-    )
+    formula = divergence(student, teacher, options)
     dims = range(len(shape))
     return View(formula, options.reduction, [dims, dims, [*dims[:-1], None]])
 

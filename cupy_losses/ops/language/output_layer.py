@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Annotated, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from ...engine import checks
-from ...engine.chunked import Chunk, Chunked, Projection
-from ...engine.labels import LabelCheck, Labels, Reduction
-from ...engine.positions import MAX_AXES
-from ...engine.schedules.by_rows import choose_rows
-from ...engine.softmax import MAX_CLASSES, SoftmaxLoss, cross_entropy_head, require_class_weights
+from ...engine.chunked import projection
+from ...engine.chunked_loss import (
+    OUTPUT_LAYER,
+    Bound,
+    ChunkedLoss,
+    chunked_op,
+    on_chunks,
+    require_one_for_each_row,
+)
+from ...engine.labels import Labels, Reduction
+from ...engine.softmax import SoftmaxLoss, cross_entropy_head
 from ...interop.dispatch import operation
-from ...interop.op import Array, Call, Number, Op, Outputs, Policy
-from ...interop.plan import Plan
-from ...interop.spec import Spec, Specs, count
-
-MAX_ROWS = MAX_FEATURES = 2**30
+from ...interop.op import Array, Call, Number
+from ...interop.spec import Spec, constant
 
 
 class _Inputs(NamedTuple):
@@ -34,7 +38,8 @@ class _Options(NamedTuple):
     softcap: checks.Cap
     z_loss: checks.Factor
     check: checks.CheckMode
-    chunk_rows: Annotated[int | None, checks.none_or(checks.at_least(1))]
+    chunk_rows: checks.ChunkRows
+    temperature: checks.Temperature = 1.0
 
 
 @operation
@@ -51,6 +56,7 @@ def linear_cross_entropy(
     chunk_rows: int | None = None,
     normalizer: float | Array | None = None,
     softcap: float | None = None,
+    temperature: float = 1.0,
     z_loss: float = 0.0,
     check: str = "auto",
 ) -> Call:
@@ -65,6 +71,7 @@ def linear_cross_entropy(
         ignore_index: None means -100. Ignored rows cost no matrix work.
         chunk_rows: The most rows whose logits exist at once. By default that is 2048 to 4096, or
             more while they take under 128 MiB. Fewer save memory, and are slower.
+        temperature: Divides the logits, after `softcap` and before `z_loss`.
         check: "auto" waits as "now" does, to learn which rows to skip. "deferred" skips none.
 
     The other options are as in `cross_entropy`.
@@ -75,87 +82,42 @@ def linear_cross_entropy(
     0.4076
     """
     ignored = -100 if ignore_index is None else ignore_index
-    options = _Options(ignored, reduction, label_smoothing, softcap, z_loss, check, chunk_rows)
+    options = _Options(
+        ignored, reduction, label_smoothing, softcap, z_loss, check, chunk_rows, temperature
+    )
     divisor = checks.normalizer(normalizer, reduction)
     inputs = input, linear_weight, target, linear_bias, weight, divisor
     return _OUTPUT_LAYER, inputs, options, False
 
 
-def _chunked(inputs: _Inputs, options: _Options) -> Chunked:
-    input, matrix, target, bias, weight, normalizer = inputs
-    checks.require_float("input", input)
-    checks.require_type_of(input, {"linear_weight": matrix, "linear_bias": bias})
+def check_options(given: Mapping[str, Any]) -> None:
+    """Those of its keywords that are given, and are no arrays."""
+    options = _Options(-100, "mean", 0.0, None, 0.0, "auto", None)
+    plain = {k: v for k, v in given.items() if k in _Options._fields and v is not None}
+    _OUTPUT_LAYER.check(options._replace(**plain))
+
+
+def _loss(inputs: _Inputs, options: _Options) -> ChunkedLoss:
+    products, target = projection(inputs, OUTPUT_LAYER), inputs.target
     checks.require_integers("target", target)
-    shape = input.shape
-    if not 1 <= len(shape) <= MAX_AXES or count(shape[:-1]) > MAX_ROWS or shape[-1] > MAX_FEATURES:
-        raise ValueError(
-            f"input must have 1 to {MAX_AXES} dimensions, at most {MAX_ROWS} rows and at most "
-            f"{MAX_FEATURES} features, but has shape {shape}"
-        )
-    if len(matrix.shape) != 2 or matrix.shape[1] != shape[-1] or matrix.shape[0] > MAX_CLASSES:
-        raise ValueError(
-            f"linear_weight must have shape (classes, {shape[-1]}), to match input's {shape}, with "
-            f"at most {MAX_CLASSES} classes, but has {matrix.shape}"
-        )
-    if bias is not None and bias.shape != matrix.shape[:1]:
-        raise ValueError(f"linear_bias must have shape {matrix.shape[:1]}, but has {bias.shape}")
-    if target.shape != shape[:-1]:
-        raise ValueError(
-            f"target must have shape {shape[:-1]}, which is input's {shape} without its features, "
-            f"but has {target.shape}"
-        )
-    require_class_weights(weight, matrix.shape[0])
-    checks.require_one_value("normalizer", normalizer)
-    labels = Labels(target, matrix.shape[0], options.ignore_index)
-
-    def row_loss(plan: Plan, chunk: Chunk) -> None:
-        loss = SoftmaxLoss(
-            chunk.logits,
-            1,
-            cross_entropy_head(options.label_smoothing, options.z_loss),
-            labels,
-            weight=weight,
-            smoothing=options.label_smoothing,
-            softcap=options.softcap,
-        )
-        saved = {"header": chunk.header, "labels": chunk.labels}
-        kernel = loss.kernel(plan, [chunk.gradient], saved, choose=choose_rows)
-        kernel.launch(chunk.direction, reduced=False)
-
-    reduction = Reduction(options.reduction, normalizer)
-    kept_rows = LabelCheck(labels, checks.accumulator(input), reduction, weight)
-    steepest = 2 * options.z_loss * 65536  # in float16 a logsumexp is below that
-    return Chunked(
-        Projection(input, matrix, bias), kept_rows, row_loss, options.chunk_rows, steepest
+    require_one_for_each_row("target", target, products.input)
+    loss = SoftmaxLoss(
+        products.logits,
+        len(target.shape),
+        cross_entropy_head(options.label_smoothing, options.z_loss),
+        Labels(target, products.weights.shape[0], options.ignore_index),
+        Reduction(options.reduction, inputs.normalizer),
+        options.check,
+        weight=inputs.weight,
+        smoothing=options.label_smoothing,
+        softcap=options.softcap,
+        temperature=options.temperature,
     )
+    largest_logsumexp = 65536 / min(options.temperature, 1)  # of float16 logits
+    bound = Bound(
+        inputs.weight, 2 * options.z_loss * largest_logsumexp, constant(options.temperature)
+    )
+    return on_chunks(products, loss, options.chunk_rows, bound)
 
 
-def _of_products(specs: Specs) -> Specs:
-    return specs and (*specs[:2], specs[3])
-
-
-def _describe(inputs: _Inputs, options: _Options) -> Outputs:
-    def of_inputs(specs: Specs) -> Specs:
-        return specs and (*specs[:2], None, specs[2], None, None)
-
-    outputs = _chunked(inputs, options).describe(options.check)
-    return outputs._replace(gradients=of_inputs(outputs.gradients), early=of_inputs(outputs.early))
-
-
-def _plan(plan: Plan, inputs: _Inputs, options: _Options) -> None:
-    chunked, early = _chunked(inputs, options), _of_products(plan.early)
-    if plan.is_backward:
-        chunked.backward(plan, _of_products(plan.gradients), early)
-    else:
-        chunked.forward(plan, early)
-
-
-_OUTPUT_LAYER = Op(
-    "linear_cross_entropy",
-    _Inputs,
-    _Options,
-    _describe,
-    _plan,
-    Policy.RESCALE,
-    autocasts=("input", "linear_weight", "linear_bias"),
-)
+_OUTPUT_LAYER = chunked_op("linear_cross_entropy", _Inputs, _Options, _loss)

@@ -89,17 +89,23 @@ def token_stats(
     return _STATS, (logits, tokens), _Options(ignore_index, check, temperature, softcap), overwrite
 
 
+def require_tokens(tokens: Spec, rows: Spec, positions: str) -> None:
+    """`positions` says in words what all but the last axis of `rows` is."""
+    checks.require_integers("tokens", tokens)
+    axis = len(rows.shape) - 1
+    if tokens.shape[:axis] != rows.shape[:-1] or len(tokens.shape) > axis + 1:
+        raise ValueError(
+            f"tokens must have shape {rows.shape[:-1]}, which is that of {positions}, or that and "
+            f"a last axis of tokens, but has {tokens.shape}"
+        )
+
+
 def _log_prob(inputs: _Inputs, options: _Options) -> SoftmaxLoss:
     logits, tokens = inputs
-    checks.require_integers("tokens", tokens)
     if not logits.shape:
         raise ValueError("logits must have a last axis for the vocabulary, but has shape ()")
     axis = class_axis(logits, -1, "logits")
-    if tokens.shape[:axis] != logits.shape[:-1] or len(tokens.shape) > axis + 1:
-        raise ValueError(
-            f"tokens must have shape {logits.shape[:-1]}, which is that of logits without the "
-            f"vocabulary, or that and a last axis of tokens, but has {tokens.shape}"
-        )
+    require_tokens(tokens, logits, "logits without the vocabulary")
     return SoftmaxLoss(
         logits,
         axis,
@@ -130,6 +136,8 @@ def _describe_stats(inputs: _Inputs, options: _Options) -> Outputs:
 
 def _plan_stats(plan: Plan, inputs: _Inputs, options: _Options) -> None:
     loss = _log_prob(inputs, options)
+    if not plan.is_backward:
+        loss.label_check.launch(plan, plan.saved["header"], plan.saved["labels"])
     plan_stats(plan, loss, plan.gradients.logits, plan.saved, plan.results, plan.upstreams)
 
 

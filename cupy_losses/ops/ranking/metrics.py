@@ -9,6 +9,7 @@ from ...engine.labels import LabelCheck, lengths_up_to
 from ...engine.positions import MAX_AXES, axes_of, encode
 from ...engine.schedules.layout import block_for, ceil_div
 from ...engine.structs import structs
+from ...interop.arrays.compose import detached
 from ...interop.dispatch import operation
 from ...interop.op import Array, Call, Check, Op, Outputs
 from ...interop.plan import Plan
@@ -61,10 +62,7 @@ def ranking_metrics(
     >>> float(top1), float(mrr)
     (0.5, 0.75)
     """
-    inputs = tuple(
-        each.detach() if getattr(each, "requires_grad", False) else each  # type: ignore[union-attr]
-        for each in (scores, relevant, lengths)
-    )
+    inputs = tuple(map(detached, (scores, relevant, lengths)))
     return _RANKING_METRICS, inputs, _Options(check), False
 
 

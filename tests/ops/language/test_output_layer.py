@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import cupy_losses as cl
 from cupy_losses import nn
 from cupy_losses.engine.chunked import chunk_sizes, default_rows
-from cupy_losses.interop.arrays import blas
+from cupy_losses.interop.context import Context
 from cupy_losses.interop.spec import dense
 from tests import language_reference as language
 from tests import reference
@@ -31,26 +31,17 @@ def by_matrix(backend, *args, upstream=None, **options):
     return loss, gradient.flatten()
 
 
-@pytest.fixture
-def multiplications(monkeypatch):
-    """Of each matrix product so far."""
-    found, call = [], blas.Product.__call__
-
-    def counted(self, *args):
-        out, left, _ = self._specs
-        found.append(out.shape[1] * out.shape[2] * left.shape[2])
-        call(self, *args)
-
-    monkeypatch.setattr(blas.Product, "__call__", counted)
-    return found
-
-
 @pytest.mark.parametrize("chunk_rows", [None, 1, 7])
 @pytest.mark.parametrize("check", ["now", "deferred"])
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_options(backend, reduction, check, chunk_rows):
     options = {"label_smoothing": 0.1, "softcap": 2.0, "z_loss": 0.01, "weight": torch.rand(13)}
-    options |= {"reduction": reduction, "check": check, "chunk_rows": chunk_rows}
+    options |= {
+        "reduction": reduction,
+        "check": check,
+        "chunk_rows": chunk_rows,
+        "temperature": 0.7,
+    }
     check_op(backend, *OPS, (*layer(), torch.randn(13)), (0, 1, 3), **options)
 
 
@@ -204,6 +195,43 @@ def test_ignored_rows_are_inert(backend, check):
 def test_degenerate_layers(backend, sizes, dtype):
     x, matrix, labels = layer(dtype=dtype, **sizes)
     check_op(backend, *OPS, (x, matrix, labels), (0, 1), 2e-3 * (dtype == F16))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16, F16], ids=str)
+@pytest.mark.parametrize("chunk_rows", [None, 8])
+@pytest.mark.parametrize("ignored", [0, 0.7])
+def test_few_rows(backend, dtype, chunk_rows, ignored):
+    args, tolerance = layer(100, 808, dtype=dtype, ignored=ignored), 3 * reference.TOLERANCE[dtype]
+    check_op(backend, *OPS, args, (0, 1), tolerance, chunk_rows=chunk_rows)
+
+
+@pytest.mark.parametrize("chunk_rows", [None, 2])
+def test_few_rows_hold_no_weight_gradient_until_backward(backend, chunk_rows, monkeypatch):
+    made, allocator = [], Context.allocator
+    monkeypatch.setattr(
+        Context, "allocator", lambda *args: made.append(args[1]) or allocator(*args)
+    )
+    x, matrix, labels = backend.arrays(*layer(4, 256, 1000))
+    with backend.limited():  # plans afresh
+        backend.vjp(OPS[0], (x, matrix, labels), (0, 1), chunk_rows=chunk_rows)
+    assert 0 < sum(spec.nbytes for spec in made) < matrix.nbytes / 10
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_few_rows_take_three_products_of_the_kept_ones(torch_backend, compiled, multiplications):
+    args = layer(128, 200, ignored=0)
+    args[2][:64] = -100
+    x, matrix, labels = torch_backend.arrays(*args)
+    function = torch.compile(OPS[0], fullgraph=True, backend="aot_eager") if compiled else OPS[0]
+    function(x.requires_grad_(), matrix.requires_grad_(), labels).backward()
+    assert multiplications == [64 * 200 * 13] * 3
+    assert_close(matrix.grad, reference.differentiate(OPS[1], args, wrt=(1,))[1][0])
+
+
+def test_float16_at_a_low_temperature(backend):
+    x, matrix, labels = layer(dtype=F16)
+    exact = (x * 4).round() / 256, (matrix * 16).round() / 16, labels
+    check_op(backend, *OPS, exact, (0, 1), 2e-3, temperature=1 / 64)
 
 
 def test_no_classes(backend):
