@@ -2,6 +2,7 @@
 //
 // A thread runs until it must wait, so a missing barrier shows as a wrong result every time. A
 // thread that never waits hands its fiber to the next one, and costs no switch.
+#include "simulator/fiber.h"  // before any system header
 #include "simulator/runtime.h"
 
 #include <algorithm>
@@ -9,8 +10,6 @@
 #include <deque>
 #include <thread>
 #include <vector>
-
-#include "simulator/fiber.h"
 
 namespace cupy_losses_simulator {
 

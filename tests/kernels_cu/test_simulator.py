@@ -1,5 +1,9 @@
 """The simulator runs CUDA faithfully, and shows the faults that are planted here."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -114,3 +118,12 @@ def test_without_a_compiler_the_error_says_what_to_install(monkeypatch):
 def test_a_compile_error_points_at_its_line():
     with pytest.raises(RuntimeError, match=r"variant:5:\d+: error.*undeclared"):
         simulate("x[i] = undeclared;", ramp())
+
+
+def test_with_a_compiler_that_fortifies_by_default():
+    """As Ubuntu's does. Its longjmp would end the process."""
+    script = "import numpy as np, cupy_losses as cl\n"
+    script += "print(cl.cross_entropy(np.ones((3, 99)), np.arange(3)))"
+    environment = os.environ | {"CUPY_LOSSES_CXXFLAGS": "-Og -D_FORTIFY_SOURCE=2"}
+    output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert float(output) == pytest.approx(np.log(99))
