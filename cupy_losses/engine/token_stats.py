@@ -44,7 +44,8 @@ def plan_stats(
     """Forward writes the `results`, and backward takes the `upstreams`: all, or only the first.
 
     The labels have been checked. Without saved totals, backward sums them again."""
-    statistics = {"logsumexp", *(["entropy", "argmax"] if len(results or upstreams) > 1 else [])}
+    statistics = {"logsumexp", *(["entropy", "argmax"] if len(results) > 1 else [])}
+    statistics |= {"entropy"} if any(upstreams[1:2]) else set()
     math = loss.math(statistics)
     math = math._replace(name="TokenStats", file=_FILE, settings={**math.settings, "kLabelled": 0})
     tokens, has_totals = _tokens(loss), "totals" in saved

@@ -5,6 +5,12 @@
 #pragma once
 #include "core/numerics.cuh"
 
+enum CapPrecision {
+  kRepeatable,     // equal logits stay equal
+  kLastBitVaries,  // two logits share a reciprocal
+  kBfloat16,       // enough for a gradient that is rounded to that
+};
+
 struct SoftCap {
   Acc cap, inverse;
   Acc bits;  // -2 log2(e) / cap
@@ -20,14 +26,21 @@ struct SoftCap {
     return {x == -infinity<Acc>() ? x : z.value, z.slope};
   }
 
-  // The unit for exponentials and reciprocals is what bounds a capped loss. With kInPairs two logits share a
-  // reciprocal, at the price that the last bit of each depends on the other.
-  template <bool kInPairs, int N> DEVICE void apply(const Acc (&x)[N], Tanh<Acc> (&z)[N]) const {
-    if constexpr (kCoarseCap && kInPairs && N % 2 == 0) {
+  // The unit for exponentials and reciprocals is what bounds a capped loss, so the looser precisions spare it.
+  template <CapPrecision kPrecision, int N> DEVICE void apply(const Acc (&x)[N], Tanh<Acc> (&z)[N]) const {
+    if constexpr (kCoarseCap && kPrecision != kRepeatable && N % 2 == 0) {
       Acc largest = 0;
 #pragma unroll
       for (int i = 0; i < N; ++i) largest = maximum(largest, fabs(x[i]));
-      if (largest <= 16 * cap) {  // so none is masked, and no product overflows
+      if (kPrecision == kBfloat16 && largest <= 2 * cap) {  // so the slope does not cancel
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+          const Acc t = fast_tanh(x[i] * inverse);
+          z[i] = {cap * t, 1 - t * t};
+        }
+        return;
+      }
+      if (kPrecision == kLastBitVaries && largest <= 16 * cap) {  // so none is masked, and no product overflows
 #pragma unroll
         for (int i = 0; i < N; i += 2) {
           const Acc one = power_of_two(x[i] * bits), other = power_of_two(x[i + 1] * bits);

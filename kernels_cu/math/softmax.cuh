@@ -58,14 +58,13 @@ namespace softmax {
 using Args = SoftmaxOperands;
 using Totals = SoftmaxTotals;
 
-// Equal logits stay equal unless kInPairs.
-template <bool kInPairs, int N> struct Capped {
+template <CapPrecision kPrecision, int N> struct Capped {
   Tanh<Acc> of[N];
 
   DEVICE Capped(const Args& a, const Acc (&x)[N]) {
 #pragma unroll
     for (int i = 0; i < N; ++i) of[i] = {x[i], 1};
-    if constexpr (kCapped) a.cap.apply<kInPairs>(x, of);
+    if constexpr (kCapped) a.cap.apply<kPrecision>(x, of);
   }
 };
 
@@ -156,7 +155,7 @@ template <class S, class First> struct StatsOf : First {
 
   template <class F> DEVICE void add(const Args& a, const Position& at, const F& fragment) {
     constexpr int N = F::kSize;
-    const Capped<!kCountsTop, N> capped(a, fragment.value[0]);
+    const Capped<kCountsTop ? kRepeatable : kLastBitVaries, N> capped(a, fragment.value[0]);
     Acc z[N], top = max;
 #pragma unroll
     for (int i = 0; i < N; ++i) z[i] = capped.of[i].value;
@@ -295,7 +294,8 @@ struct Gradient {
   template <bool kMayBeIgnored, class F> DEVICE void apply(const Args& a, F& fragment, ThreadSums&) const {
     constexpr int N = F::kSize;
     Acc(&x)[N] = fragment.value[0], (&y)[N] = fragment.value[kArrays - 1];
-    const Capped<!kSoft, N> capped(a, x);
+    constexpr bool kIsBfloat16 = kIsSame<Variable<0>::GradType, bf16>;
+    const Capped<kSoft ? kRepeatable : kIsBfloat16 ? kBfloat16 : kLastBitVaries, N> capped(a, x);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const Tanh<Acc> z = capped.of[i];

@@ -14,6 +14,7 @@ DEVICE float fast_exp2(float x) {
 }
 DEVICE float fast_reciprocal(float x) { return 1 / x; }
 DEVICE float fast_log2(float x) { return log2f(x); }
+DEVICE float fast_tanh(float x) { return tanhf(x); }
 
 DEVICE float widen(f16 value) {
   const u32 sign = u32(value.bits & 0x8000) << 16, rest = u32(value.bits & 0x7fff) << 13;

@@ -129,7 +129,9 @@ def choose_tiles(layout: Layout, limits: DeviceLimits) -> Schedule:
     split = min(power_of_two(ceil_div(layout.columns, 20 if layout.per_column else 24)), 32)
     threads = min(128, limits.max_threads_per_block)
     tile_bytes = min(32768, limits.shared_per_block // 2)
-    return tiles(layout, limits, threads, split, tile_bytes, 128 if layout.heavy else 80)
+    is_lean = len(layout.reads) == 1 and layout.accumulator_bytes == 4 and not layout.per_column
+    registers = (96 if is_lean and layout.columns <= 20 else 128) if layout.heavy else 80
+    return tiles(layout, limits, threads, split, tile_bytes, registers)
 
 
 def tiles(

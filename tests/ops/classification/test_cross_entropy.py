@@ -10,7 +10,7 @@ import cupy_losses as cl
 from cupy_losses import nn
 from tests import reference
 from tests.layouts import channels_last, contiguous, transposed
-from tests.reference import assert_close, check_cross_entropy
+from tests.reference import assert_close, check_cross_entropy, cross_entropy, differentiate
 
 REDUCTIONS = ["mean", "sum", "none"]
 every_schedule = pytest.mark.parametrize(
@@ -304,3 +304,20 @@ def test_float64_keeps_its_digits_over_the_whole_range_of_the_exponential(backen
     logits, labels = torch.stack([0 * x, x], 1), torch.zeros(len(x), dtype=torch.long)
     losses = backend.call(cl.cross_entropy, logits, labels, reduction="none")
     assert (losses / x.exp().log1p() - 1).abs().max() < 1e-15
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("softcap", [1.0, 30.0, 64.0])
+@pytest.mark.parametrize("spread", [0.02, 0.6, 4, 30])
+def test_a_cap_on_half_logits_costs_no_element_of_the_gradient_a_digit(
+    backend, dtype, softcap, spread
+):
+    args = (spread * softcap * torch.randn(4, 4096)).to(dtype), torch.arange(4)
+    options, upstream = {"softcap": softcap, "reduction": "sum"}, torch.tensor(1024.0)
+    loss, [gradient] = backend.differentiate(cl.cross_entropy, args, upstream, **options)
+    expected, [wanted] = differentiate(cross_entropy, args, upstream, **options)
+    assert_close(loss, expected)
+    info = torch.finfo(dtype)
+    torch.testing.assert_close(
+        gradient.double(), wanted, rtol=0.7 * info.eps, atol=max(info.tiny, 1e-9)
+    )

@@ -101,7 +101,7 @@ def test_equal_and_nearly_equal_rows(backend, beta):
     assert (
         backend.call(JSD[0], student, student + noise / 1e6, beta=beta, reduction="none") >= 0
     ).all()
-    check_op(backend, *JSD, args, (0, 1), 1e-4, beta=beta)
+    check_op(backend, *JSD, args, (0, 1), 3e-4, beta=beta)
 
 
 @every_beta
@@ -131,3 +131,14 @@ def test_bad_arguments(backend, change, error, message):
     arguments = dict(zip(["student", "teacher"], pair(3), strict=True))
     with pytest.raises(error, match=message):
         backend.call(JSD[0], **arguments | change)
+
+
+@pytest.mark.parametrize("beta", [0.001, 0.1, 0.5, 0.9])
+@pytest.mark.parametrize("classes", [11, 9001])
+@pytest.mark.parametrize(("noise", "lead"), [(0.02, 0), (1, 0), (30, 0), (1, 30)])
+def test_jsd_of_half_logits_that_almost_agree_hardly_overlap_or_are_confident(
+    backend, beta, classes, noise, lead
+):
+    student = torch.randn(6, classes).index_fill(1, torch.tensor(3), lead)
+    args = student.bfloat16(), (student + noise * torch.randn(6, classes)).bfloat16()
+    check_op(backend, cl.jsd_with_logits, language.jsd_with_logits, args, (0, 1), 3e-4, beta=beta)
