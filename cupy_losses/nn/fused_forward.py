@@ -28,8 +28,6 @@ class FusedForward:
     def __init__(self, model: Any, options: Mapping[str, Any]) -> None:
         self.model, self.options = model, options
         self._earlier = vars(model).get("forward")  # such as accelerate's, for a device map
-        if isinstance(self._earlier, FusedForward):
-            self._earlier = self._earlier._earlier
         names = list(inspect.signature(self.__wrapped__).parameters)
         self._labels_at = names.index("labels") if "labels" in names else len(names)
 
@@ -48,6 +46,7 @@ class FusedForward:
         """Of the model, for DataParallel, whose own copy would go on calling the original."""
         replica: Module = plain_replica(self.model)
         if replica.forward is self:
+            del replica.forward
             replica.forward = FusedForward(replica, self.options)
         return replica
 
@@ -89,6 +88,12 @@ def _without_logits(model: str, output: Any) -> Any:
     return tuple(None if isinstance(each, DeferredLogits) else each for each in values)
 
 
+def _found_in(model: Any) -> FusedForward | None:
+    """Trainer may have wrapped it since."""
+    forward = inspect.unwrap(model.forward, stop=lambda each: isinstance(each, FusedForward))
+    return forward if isinstance(forward, FusedForward) else None
+
+
 def _rehearse(model: Any, options: Mapping[str, Any]) -> None:
     """Runs a copy on a few tokens, to refuse the model now and not in its first step. The copy
     shares the parameters. It takes what a call may change, such as BigBird's kind of attention.
@@ -105,7 +110,7 @@ def _rehearse(model: Any, options: Mapping[str, Any]) -> None:
         twin.training = True
         with torch.no_grad(), torch.random.fork_rng([tokens.device] * tokens.is_cuda):
             inputs = {"input_ids": tokens, "labels": tokens.clone()}
-            FusedForward(twin, options)._run(fusion, (), inputs)
+            (_found_in(twin) or FusedForward(twin, options))._run(fusion, (), inputs)
     except NotFusableError:
         raise
     except Exception:
@@ -124,5 +129,8 @@ def fuse(wrapped: Any, options: Mapping[str, Any]) -> None:
     if getattr(own, "func", own) is causal_lm_loss:
         refuse(type(model).__name__, "its loss_function is causal_lm_loss, which this replaces")
     _rehearse(model, options)
-    model.forward = forward = FusedForward(model, options)
-    replicate_with(model, forward.replica)
+    if forward := _found_in(model):
+        forward.options = options
+    else:
+        model.forward = forward = FusedForward(model, options)
+        replicate_with(model, forward.replica)

@@ -54,9 +54,8 @@ struct Totals { Side p, q; };
 
 struct Position : PlainPosition {
   Acc bits, beta;
-  Acc tilt;                            // the bits by which p leads q where they have equal shares in the mixture
-  Acc series[3];                       // of log2(1 - beta + beta * 2^x), after beta * x
-  mutable Acc p_seen = 0, q_seen = 0;  // the largest logits among this thread's own columns
+  Acc tilt;       // the bits by which p leads q where they have equal shares in the mixture
+  Acc series[3];  // of log2(1 - beta + beta * 2^x), after beta * x
 
   DEVICE Position() {}
   DEVICE Position(const Args& a, const Given& given, bool exists, int group)
@@ -68,12 +67,6 @@ struct Position : PlainPosition {
   }
 
   DEVICE bool kept() const { return counts && variables[kMask] != 0; }
-
-  // Calls body(whether to look for dominant classes). Only the threads that hold one need to.
-  template <class Body> DEVICE void minding_dominants(const Totals& totals, Body body) const {
-    if (!kCoarseMixture || !kMixed || p_seen == totals.p.dominant || q_seen == totals.q.dominant) body(true);
-    else body(false);
-  }
 
   DEVICE void store_loss(const Args& a, Acc bits, ThreadSums& sums) const {
     if (!a.upstream) sums.add_loss(a, index, kept() ? variables[kMask] * (bits < 0 ? 0 : bits * kLn2) : 0);
@@ -126,7 +119,6 @@ struct Stats {
     for (int i = 0; i < F::kSize; ++i)
       p_top = maximum(p_top, fragment.value[kP][i]), q_top = maximum(q_top, fragment.value[kQ][i]);
     raise_max(p_top, q_top, at.bits);
-    at.p_seen = p_top, at.q_seen = q_top;
     Stats more = {};
 #pragma unroll
     for (int i = 0; i < F::kSize; ++i) {
@@ -227,16 +219,14 @@ struct MixtureSums {
   template <class F> DEVICE void add(const Args& a, const Position& at, const Totals& totals, const F& given) {
     const F fragment = Capped<F>(a, given).logits;
     Acc p_more = 0, q_more = 0;
-    at.minding_dominants(totals, [&](bool looks) {
 #pragma unroll
-      for (int i = 0; i < F::kSize; ++i) {
-        const Mixture mixture(at, totals, fragment, i);
-        if (looks && fragment.value[kP][i] == totals.p.dominant) p.top = mixture.p_over_m;
-        else p_more += mixture.p * mixture.p_over_m;
-        if (looks && fragment.value[kQ][i] == totals.q.dominant) q.top = mixture.q_over_m;
-        else q_more += mixture.q * mixture.q_over_m;
-      }
-    });
+    for (int i = 0; i < F::kSize; ++i) {
+      const Mixture mixture(at, totals, fragment, i);
+      if (fragment.value[kP][i] == totals.p.dominant) p.top = mixture.p_over_m;
+      else p_more += mixture.p * mixture.p_over_m;
+      if (fragment.value[kQ][i] == totals.q.dominant) q.top = mixture.q_over_m;
+      else q_more += mixture.q * mixture.q_over_m;
+    }
     p.others += p_more, q.others += q_more;
   }
 
@@ -266,8 +256,8 @@ struct ByLogit {
     mean = side.lead.top * share + others, of_dominant = side.lead.top * share * side.rest - others;
   }
 
-  DEVICE Acc operator()(bool looks, Acc logit, Acc probability, Acc logarithm) const {
-    return factor * probability * (looks && logit == dominant ? of_dominant : logarithm - mean);
+  DEVICE Acc operator()(Acc logit, Acc probability, Acc logarithm) const {
+    return factor * probability * (logit == dominant ? of_dominant : logarithm - mean);
   }
 };
 
@@ -284,32 +274,28 @@ struct Gradient {
         by_p(totals.p, scale * (kMixed ? kLn2 * (1 - at.beta) : reciprocal(1 + totals.p.rest))),
         by_q(totals.q, scale * kLn2 * (kMixed ? at.beta : at.bits + 0 * totals.p.rest)) {}
 
-  template <int k, class F> DEVICE Acc of(bool looks, const F& fragment, int i) const {
+  template <int k, class F> DEVICE Acc of(const F& fragment, int i) const {
     const Acc p_logit = fragment.value[kP][i], q_logit = fragment.value[kQ][i];
     if constexpr (kMixed) {
       const Mixture mixture(at, totals, fragment, i);
-      return k == kP ? by_p(looks, p_logit, mixture.p, mixture.p_over_m)
-                     : by_q(looks, q_logit, mixture.q, mixture.q_over_m);
+      return k == kP ? by_p(p_logit, mixture.p, mixture.p_over_m) : by_q(q_logit, mixture.q, mixture.q_over_m);
     } else {
       const Acc p_below = p_logit - totals.p.max, q_below = q_logit - totals.q.max;
       const Acc p = power_of_two(p_below * at.bits), q = power_of_two(q_below * at.bits);
       // The difference of the probabilities, rearranged so that nothing cancels as both near 1.
       if constexpr (k == kP) return by_p.factor * ((p - q) + p * totals.q.rest - q * totals.p.rest);
-      else return by_q(looks, q_logit, q, q == 0 ? 0 : q_below - p_below);
+      else return by_q(q_logit, q, q == 0 ? 0 : q_below - p_below);
     }
   }
 
   template <bool, class F> DEVICE void apply(const Args& a, F& fragment, ThreadSums&) const {
     const Capped<F> given(a, fragment);
-    for_indices<kArrays>([&](auto index) {
-      constexpr int k = index;
+    for_indices<kArrays>([&](auto k) {
       for (Acc& each : fragment.value[k]) each = 0;
       if (!is_wanted<k>(a)) return;
-      at.minding_dominants(totals, [&](bool looks) {
 #pragma unroll
-        for (int i = 0; i < F::kSize; ++i)
-          fragment.value[k][i] = this->template of<k>(looks, given.logits, i) * given.slope[k][i];
-      });
+      for (int i = 0; i < F::kSize; ++i)
+        fragment.value[k][i] = this->template of<k>(given.logits, i) * given.slope[k][i];
     });
   }
 };

@@ -118,6 +118,7 @@ def test_options(torch_backend):
     arrays = (each.cpu() for each in (hidden, stock.lm_head.weight, batch["labels"][:, 1:]))
     expected = language.linear_cross_entropy(*arrays, **options)
     assert_close(cl.fuse_lm_head(ours, **options)(**batch).loss, expected.detach(), 1e-5)
+    ours.forward = torch.autocast("cpu", enabled=False)(ours.forward)  # as accelerate wraps it
     check_step(cl.fuse_lm_head(ours), stock, batch)
 
 
@@ -325,11 +326,13 @@ def test_steps_that_can_be_fused(change):
 
 
 def test_bad_arguments():
-    hooked = tiny()
+    hooked, by_hand = tiny(), tiny()
+    by_hand.lm_head.forward = lambda hidden: hidden @ by_hand.lm_head.weight.T
     hooked.loss_function = cl.causal_lm_loss
     for model, options, error, message in [
         (torch.nn.Linear(2, 2), {}, TypeError, "cannot serve Linear: it holds no transformers"),
         (tiny().model, {}, TypeError, "cannot serve LlamaModel: get_output_embeddings"),
+        (by_hand, {}, TypeError, "its logits do not come from a plain linear layer"),
         (hooked, {}, TypeError, "its loss_function is causal_lm_loss"),
         (tiny("gemma2"), {"softcap": 3.0}, TypeError, "a second soft cap"),
         (tiny(), {"smoothing": 0.1}, TypeError, "has no option smoothing"),

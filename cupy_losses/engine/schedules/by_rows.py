@@ -95,7 +95,7 @@ def _choose_costly_rows(layout: Layout, limits: DeviceLimits) -> Schedule | None
     threads = min(128 if group == 32 else group, 256, limits.max_threads_per_block)
     if vectors <= 256 or (group > threads and limits.max_cluster < 8):
         return None
-    held, registers = (2, 64) if layout.heavy else (4, 64)
+    held, registers = 2, 64 if layout.heavy else 40
     if layout.heavy and (is_single or layout.accumulator_bytes == 4) and _rows_are_aligned(layout):
         held, registers = 4, 80
     elif layout.accumulator_bytes == 8 and not is_single:
