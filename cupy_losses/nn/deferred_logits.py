@@ -188,8 +188,10 @@ class DeferredLogits:
         """torch's, with the user's options over the model's."""
         if self.ndim != 2 or target.is_floating_point() or (size_average, reduce) != (None, None):
             self._refuse("a cross-entropy that is not over rows with labels")
-        own = {"weight": weight, "ignore_index": ignore_index, "label_smoothing": label_smoothing}
-        options, logits = {**own, **self.fusion.options}, self
+        options = {"weight": weight, "label_smoothing": label_smoothing, **self.fusion.options}
+        if (ignored := options.get("ignore_index")) is not None:  # the model pads with its own
+            target = target.masked_fill(target == ignored, ignore_index)
+        options["ignore_index"], logits = ignore_index, self
         if (cap := options.pop("softcap", None)) is not None:
             logits = logits.div(cap).tanh().mul(cap)
         logits = logits.div(options.pop("temperature", 1.0))

@@ -122,6 +122,12 @@ def test_options(torch_backend):
     check_step(cl.fuse_lm_head(ours), stock, batch)
 
 
+def test_another_ignore_index_counts_beside_the_models():
+    (ours, stock), batch = twins(), batch_of()
+    marked = batch | {"labels": batch["labels"].clamp_min(0)}
+    assert_close(cl.fuse_lm_head(ours, ignore_index=0)(**marked).loss, stock(**batch).loss.detach())
+
+
 def test_all_other_calls_are_as_before():
     (ours, stock), batch = twins(), batch_of()
     tokens = batch["input_ids"]
