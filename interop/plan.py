@@ -6,7 +6,8 @@ temporary buffers, and binds each launch's fields by name. A call then only fill
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import struct
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from math import nan
 from typing import Any, NamedTuple
 
@@ -79,16 +80,16 @@ class Plan:
         self._made: list[Spec] = []
         self._pools: dict[bool, tuple[int, Slot]] = {}
         self._steps: list[Launch | Callable[[Frame], object]] = []
-        self._replays: dict[Values, list[Start]] = {}
-        self._may_replay = True
+        self._replays: dict[Hashable, list[Start]] = {}
+        self._numbers: list[int] = []  # their slots
         self.only_launches = True
 
     def given(self, spec: Spec) -> Spec:
         """The array or number in the next slot. All of them come before those that are made."""
         slot = Slot(self._next_slot, is_float=spec.is_number)
         self._next_slot += 1 if self._next_slot > 0 else -1
-        # Numbers tend to change from call to call, and -0.0 would pass for 0.0.
-        self._may_replay &= not spec.is_number
+        if spec.is_number:
+            self._numbers.append(slot.index)
         return spec._replace(at=slot)
 
     def array(self, spec: Spec) -> Spec:
@@ -163,12 +164,14 @@ class Plan:
         caches are cold. So launches are kept ready for values that have been seen before.
         """
         launches: list[Any] = self._steps
-        if (starts := self._replays.get(values)) is None:
+        key: Hashable = values
+        if numbers := self._numbers:  # by their bytes, or -0.0 would pass for 0.0
+            key = values, struct.pack("d" * len(numbers), *map(values.__getitem__, numbers))
+        if (starts := self._replays.get(key)) is None:
             starts = [launch.ready(values) for launch in launches]
             if len(self._replays) >= _MOST_REPLAYS:
                 self._replays.clear()
-            if self._may_replay:
-                self._replays[values] = starts
+            self._replays[key] = starts
         for start in starts:
             if start():
                 launches[starts.index(start)].retry(values)
