@@ -78,9 +78,9 @@ def test_inputs_are_untouched_and_bits_repeat(backend, subject):
         assert_same_bits(before, backend.tensor(after))
 
 
-@every_sample
-def test_new_data_at_the_same_addresses(backend, subject, monkeypatch, request):
-    """As in a training loop, where launches are repeated without their plan."""
+@pytest.fixture
+def recycle(monkeypatch):
+    """After each call of it, allocations get the same blocks again."""
     memory, taken, allocator = {}, Counter(), Context.allocator
 
     def recycling(self, spec):
@@ -91,12 +91,18 @@ def test_new_data_at_the_same_addresses(backend, subject, monkeypatch, request):
         return new
 
     prepare._runner.cache_clear()
-    request.addfinalizer(prepare._runner.cache_clear)
     monkeypatch.setattr(Context, "allocator", recycling)
+    yield taken.clear
+    prepare._runner.cache_clear()
+
+
+@every_sample
+def test_new_data_at_the_same_addresses(backend, subject, recycle):
+    """As in a training loop, where launches are repeated without their plan."""
     args = subject.args()
     *arrays, up = targets = backend.arrays(*args, subject.upstream(args))
     for _ in range(4):
-        taken.clear()
+        recycle()
         args = subject.args()
         upstream = subject.upstream(args)
         for target, source in zip(targets, backend.arrays(*args, upstream), strict=True):
@@ -105,6 +111,15 @@ def test_new_data_at_the_same_addresses(backend, subject, monkeypatch, request):
         gradients = pullback(up)
         chosen = [backend.tensor(gradients[i]) for i in subject.sample.wrt]
         subject.check(args, backend.tensor(result), chosen, upstream)
+
+
+def test_a_launch_that_is_kept_ready_tells_the_zeros_apart(backend, recycle):
+    op = cl.pointwise_loss("x / z", inputs=["x"], params={"z": 1.0})
+    x, found = backend.array(torch.ones(1)), []
+    for z in (0.0, -0.0, 2.0, 0.0):
+        recycle()
+        found.append(backend.tensor(op(x, z=z, reduction="none")).item())
+    assert found == [torch.inf, -torch.inf, 0.5, torch.inf]
 
 
 @every_sample

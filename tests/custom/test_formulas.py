@@ -9,7 +9,6 @@ import torch
 from torch import tensor
 
 import cupy_losses as cl
-from cupy_losses.interop.context import Context
 from cupy_losses.interop.guess import Guess
 from cupy_losses.interop.plan import Plan
 from tests.defined_ops import log_cosh, log_cosh_reference, reduce
@@ -291,17 +290,3 @@ def test_the_most_sums_in_float64(backend):
     op = cl.rowwise_loss(sums=sums, value=" + ".join(sums), inputs=["x"])
     x = torch.rand(2, 3000, dtype=torch.float64)
     assert_close(backend.call(op, x), sum((x**power).sum(1) for power in range(1, 9)).mean())
-
-
-def test_a_launch_that_is_kept_ready_tells_the_zeros_apart(backend, monkeypatch):
-    memory, allocator = {}, Context.allocator
-    monkeypatch.setattr(
-        Context, "allocator", lambda *key: lambda: memory.setdefault(key[1], allocator(*key)())
-    )
-    op, x = (
-        cl.pointwise_loss("x / z", inputs=["x"], params={"z": 1.0}),
-        backend.array(torch.ones(1)),
-    )
-    with backend.limited():  # plans afresh
-        found = [backend.tensor(op(x, z=z, reduction="none")).item() for z in (0.0, -0.0, 2.0, 0.0)]
-    assert found == [torch.inf, -torch.inf, 0.5, torch.inf]
